@@ -1,0 +1,1 @@
+"""Fireside: a desktop app for chatting with local models."""

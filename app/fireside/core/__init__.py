@@ -1,0 +1,1 @@
+"""The app without Qt, shared by the window and the command line."""

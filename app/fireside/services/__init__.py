@@ -1,0 +1,1 @@
+"""QtCore signals around the core."""

@@ -1,0 +1,1 @@
+"""The op protocol on torch."""

@@ -1,0 +1,29 @@
+"""What the engine raises. Every message is a whole sentence that a user can read."""
+
+
+class EngineError(Exception):
+    """The base of the engine's own errors."""
+
+
+class ModelError(EngineError):
+    """The file cannot be run: it is missing, cut, foreign, unsupported or too large, or it computes nonsense."""
+
+
+class TemplateError(EngineError):
+    """The chat template is broken, or refuses these messages. The model itself works."""
+
+
+class ContextOverflow(EngineError):
+    """The prompt leaves no room for a reply. Nothing was read."""
+
+    def __init__(self, prompt_tokens: int, context_size: int) -> None:
+        super().__init__(prompt_tokens, context_size)
+        self.prompt_tokens = prompt_tokens
+        self.context_size = context_size
+
+    def __str__(self) -> str:
+        return f"The prompt has {self.prompt_tokens} tokens, but the context holds only {self.context_size}."
+
+
+class Cancelled(EngineError):
+    """Loading or converting was stopped on request."""

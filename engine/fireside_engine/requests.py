@@ -1,0 +1,122 @@
+"""The plain data that goes into the engine and comes out of it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Literal
+
+Finish = Literal["end", "stop", "length", "cancelled"]
+Progress = Callable[[str, float], None]  # what is being done, in words, and the fraction of it that is done
+
+
+def require_number(name: str, value: object, low: float, high: float = math.inf, whole: bool = False) -> None:
+    """Raise a ValueError that names the setting, unless `value` is a finite number from `low` to `high`."""
+    number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+    if not number or not low <= value <= high or value == math.inf:  # type: ignore[operator]
+        limits = f"of {low} or more" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"{name} must be a {'whole ' if whole else ''}number {limits}, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How a token is drawn. The order is llama.cpp's: penalties, top-k, top-p, min-p, temperature."""
+
+    temperature: float = 0.7  # 0 always takes the likeliest token
+    top_k: int = 40  # 0 is off
+    top_p: float = 0.95  # 1 is off
+    min_p: float = 0.0
+    seed: int | None = None  # None draws a fresh one, which the reply records
+    repeat_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    penalty_window: int = 64  # the last tokens of prompt and reply that penalties count; -1 is all of them
+
+    def __post_init__(self) -> None:
+        require_number("temperature", self.temperature, 0)
+        require_number("top_k", self.top_k, 0, whole=True)
+        require_number("top_p", self.top_p, 0, 1)
+        require_number("min_p", self.min_p, 0, 1)
+        require_number("repeat_penalty", self.repeat_penalty, 0.001, 1000)
+        require_number("presence_penalty", self.presence_penalty, -1e6, 1e6)
+        require_number("frequency_penalty", self.frequency_penalty, -1e6, 1e6)
+        require_number("penalty_window", self.penalty_window, -1, whole=True)
+        if self.seed is not None:
+            require_number("seed", self.seed, 0, 2**64 - 1, whole=True)
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    max_tokens: int | None = None  # None runs until the context is full; 0 only reads the prompt into the cache
+    stop: Sequence[str] = ()
+    ignore_end: bool = False
+    show_special: bool = False
+    sampling: Sampling | None = None  # None takes the model's own defaults
+    alternatives: int = 0  # how many of the likeliest tokens each Choice lists; 0 records no choices
+
+    def __post_init__(self) -> None:
+        if isinstance(self.prompt, str | bytes):
+            raise ValueError("The prompt must be token ids: make them with chat_prompt or completion_prompt.")
+        if isinstance(self.stop, str) or not all(isinstance(text, str) and text for text in self.stop):
+            raise ValueError(f"stop must be a list of non-empty strings, not {self.stop!r}.")
+        if self.max_tokens is not None:
+            require_number("max_tokens", self.max_tokens, 0, whole=True)
+        require_number("alternatives", self.alternatives, 0, 100, whole=True)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One token of a reply. Log probabilities are the model's own, before penalties and temperature."""
+
+    token: int
+    logprob: float
+    alternatives: tuple[tuple[int, float], ...]  # (token, logprob), likeliest first
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Progress through a prompt. Cached tokens count as done."""
+
+    request_id: int
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one token added to a reply. The text may be empty, or include text that earlier pieces held back."""
+
+    request_id: int
+    text: str
+    reasoning: str = ""
+    tokens: tuple[int, ...] = ()  # empty for the piece that only releases held-back text
+    choices: tuple[Choice, ...] = ()
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A request's last event. Its text and reasoning are those of its pieces, joined."""
+
+    request_id: int
+    tokens: list[int]  # all that were drawn, the end token included
+    text: str
+    reasoning: str
+    finish: Finish
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt, that did not have to be read
+    seed: int
+    choices: tuple[Choice, ...]
+    first_token_seconds: float
+    tokens_per_second: float  # after the first token; 0 if there was only one
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A request's last event, in place of a Reply. The engine goes on working."""
+
+    request_id: int
+    error: Exception
+
+
+Event = Reading | Piece | Reply | Failure

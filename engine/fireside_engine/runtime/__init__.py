@@ -1,0 +1,1 @@
+"""Scheduling, caching and sampling: integers and logits only."""

@@ -1,0 +1,39 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ["QT_QPA_PLATFORM"] = "offscreen"
+# Kernels are keyed on their sources, so every test and every run can share them.
+os.environ.setdefault("FIRESIDE_KERNEL_CACHE", str(Path(__file__).parents[1] / ".kernel_cache"))
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--hub", action="store_true", help="also run the tests that download from the real Hub")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hub") and not item.config.getoption("--hub"):
+        pytest.skip("needs --hub")
+
+
+@pytest.fixture(autouse=True)
+def fireside_home(monkeypatch):
+    """No test touches the user's own chats, settings or models."""
+    with tempfile.TemporaryDirectory(prefix="fireside home é ", ignore_cleanup_errors=True) as home:
+        monkeypatch.setenv("FIRESIDE_HOME", home)
+        yield Path(home)
+
+
+@pytest.fixture(scope="session")
+def conformance():
+    """The folder of third-party conformance cases, which is kept beside the checkout."""
+    folder = Path(__file__).parents[2] / "shared" / "conformance"
+    if not folder.is_dir():
+        pytest.skip("the conformance cases are not beside this checkout")
+    return folder
