@@ -1,0 +1,33 @@
+"""Where the app keeps what it stores."""
+
+import os
+import time
+from pathlib import Path
+
+import platformdirs
+
+
+def home() -> Path:
+    """The folder of chats, settings and models. It exists once this returns, and only its owner can enter a new one."""
+    chosen = os.environ.get("FIRESIDE_HOME")
+    folder = Path(chosen).expanduser().absolute() if chosen else platformdirs.user_data_path("Fireside", False)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Replace a text file, so that a crash leaves either the old content or the new."""
+    partial = path.with_name(f"{path.name}.{os.getpid()}.part")
+    try:
+        with partial.open("w", encoding="utf-8", newline="\n") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def set_aside(path: Path) -> Path:
+    """Rename a damaged file, so that a new one can take its place and nothing is destroyed."""
+    return path.rename(path.with_name(f"{path.stem}-damaged-{time.time_ns()}{path.suffix}"))
