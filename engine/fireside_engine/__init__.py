@@ -3,9 +3,12 @@
 from fireside_engine.errors import Cancelled, ContextOverflow, EngineError, ModelError, TemplateError
 from fireside_engine.files.header import Header, parse_header, read_header
 from fireside_engine.requests import Choice, Event, Failure, Piece, Reading, Reply, Request, Sampling
+from fireside_engine.text.template import ChatTemplate
+from fireside_engine.text.tokenizer import Tokenizer
 
 __all__ = [
     "Cancelled",
+    "ChatTemplate",
     "Choice",
     "ContextOverflow",
     "EngineError",
@@ -19,6 +22,7 @@ __all__ = [
     "Request",
     "Sampling",
     "TemplateError",
+    "Tokenizer",
     "parse_header",
     "read_header",
 ]

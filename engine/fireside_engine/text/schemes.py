@@ -1,0 +1,184 @@
+"""The two ways in which a vocabulary spells text: byte-level BPE and SentencePiece."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import regex
+from gguf import TokenType
+
+from fireside_engine.errors import ModelError
+from fireside_engine.files.word_patterns import WORD_PATTERNS, WordPatterns
+from fireside_engine.text.merges import Merger
+from fireside_engine.text.vocabulary import Vocabulary, damaged
+
+_SPACE = "▁"
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+# Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on.
+_LETTER_OF_BYTE = {byte: byte for byte in _PRINTABLE} | {
+    byte: 256 + index for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+_BYTE_OF_LETTER = {letter: byte for byte, letter in _LETTER_OF_BYTE.items()}
+
+# For files from before `tokenizer.ggml.pre`: a token that gives the vocabulary away, or else the family's usual one.
+_PRE_OF_TOKEN = {"<|start_header_id|>": "llama-bpe", "[INST]": "tekken", "<jupyter_start>": "starcoder"}
+_PRE_OF_FAMILY = {
+    **dict.fromkeys(("qwen2", "qwen2moe", "qwen3", "qwen3moe"), "qwen2"),
+    **dict.fromkeys(("qwen35", "qwen35moe"), "qwen35"),
+    **{"gpt-oss": "gpt-4o", "lfm2": "lfm2", "smollm3": "llama-bpe", "mistral3": "tekken", "granite": "refact"},
+    **{"phi2": "phi-2", "gpt2": "gpt-2"},
+}
+
+
+class ByteLevel:
+    space_prefix = False
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.notes: tuple[str, ...] = ()
+        name = vocabulary.value("tokenizer.ggml.pre", str, "")
+        if name in ("", "default"):
+            name = _infer_patterns(vocabulary)
+            self.notes = (f"The file does not name its pre-tokenizer; {name} was inferred.",)
+        words = _patterns_named(name)
+        self.add_bos = words.add_bos
+        self._patterns = [regex.compile(pattern) for pattern in words.patterns]
+        ids = _mergeable(vocabulary)
+        self._whole = ids if words.whole_words else {}
+        # A few vocabularies lack control bytes that their training text lacked. Their own tokenizers skip those.
+        self._letters = {byte: letter if chr(letter) in ids else None for byte, letter in _LETTER_OF_BYTE.items()}
+        self._merger = Merger(len(vocabulary.tokens), _characters(ids), _listed_merges(vocabulary, ids))
+
+    def words(self, text: str) -> Iterable[str]:
+        pieces: Iterable[str] = (text,)
+        for pattern in self._patterns:
+            pieces = _cut(pattern, pieces)
+        return pieces
+
+    def encode(self, words: Iterable[str]) -> dict[str, list[int]]:
+        spelled = {word: word.encode().decode("latin-1").translate(self._letters) for word in words}
+        merged = self._merger.merge(word for word in spelled.values() if word and word not in self._whole)
+        return {
+            word: [self._whole[letters]] if letters in self._whole else merged.get(letters, [])
+            for word, letters in spelled.items()
+        }
+
+    @staticmethod
+    def to_bytes(token: str) -> bytes:
+        try:
+            return token.translate(_BYTE_OF_LETTER).encode("latin-1")
+        except UnicodeEncodeError:  # an added token that was typed as an ordinary one
+            return token.encode()
+
+
+class SentencePiece:
+    """Merges characters, by the tokens' scores or, in Gemma 4, by a list. What is left over is spelled in bytes."""
+
+    notes: tuple[str, ...] = ()
+    add_bos = True
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        listed = vocabulary.kind == "gemma4"
+        self.space_prefix: bool = vocabulary.value("tokenizer.ggml.add_space_prefix", bool, not listed)
+        self._size = len(vocabulary.tokens)
+        unknown = vocabulary.special("unknown", "<unk>")
+        self._bytes = [vocabulary.ids.get(f"<0x{byte:02X}>") for byte in range(256)]
+        self._unknown = [] if unknown is None else [unknown]
+        if None in self._bytes and unknown is None:
+            raise damaged("it has neither a token for every byte nor one for unknown characters")
+        ids = _mergeable(vocabulary)
+        merges = _listed_merges(vocabulary, ids) if listed else _scored_merges(vocabulary, ids)
+        self._merger = Merger(self._size, _characters(ids), merges)
+        # A space starts a word, except after a character that some token has before a space.
+        joined = {
+            text[at - 1] for text in ids if _SPACE in text[1:] for at in range(1, len(text)) if text[at] == _SPACE
+        }
+        before = regex.escape("".join(sorted(joined | {_SPACE})))
+        self._word = regex.compile(f"(?s).[^{_SPACE}]*+(?:(?<=[{before}]){_SPACE}++[^{_SPACE}]*+)*+")
+
+    def words(self, text: str) -> Iterable[str]:
+        return _cut(self._word, ((_SPACE if self.space_prefix else "") + text.replace(" ", _SPACE),))
+
+    def encode(self, words: Iterable[str]) -> dict[str, list[int]]:
+        merged = self._merger.merge(words)
+        for word, symbols in merged.items():
+            if max(symbols) >= self._size:
+                merged[word] = [token for symbol in symbols for token in self._spell(symbol)]
+        return merged
+
+    def _spell(self, symbol: int) -> list[int]:
+        if symbol < self._size:
+            return [symbol]
+        data = self.to_bytes(chr(symbol - self._size))
+        tokens = [token for byte in data if (token := self._bytes[byte]) is not None]
+        return tokens if len(tokens) == len(data) else self._unknown
+
+    @staticmethod
+    def to_bytes(token: str) -> bytes:
+        if len(token) == 6 and regex.fullmatch("<0x[0-9A-F]{2}>", token):
+            return bytes.fromhex(token[3:5])
+        return token.replace(_SPACE, " ").encode()
+
+
+def _cut(pattern: regex.Pattern[str], pieces: Iterable[str]) -> Iterator[str]:
+    for piece in pieces:
+        at = 0
+        # Not concurrent: giving up the GIL for every word would mean waiting for it after every word.
+        for match in pattern.finditer(piece, concurrent=False):
+            start, end = match.span()
+            if start > at:
+                yield piece[at:start]
+            yield piece[start:end]
+            at = end
+        if at < len(piece):
+            yield piece[at:]
+
+
+def _patterns_named(name: str) -> WordPatterns:
+    for words in WORD_PATTERNS:
+        if name in words.names:
+            return words
+    raise ModelError(f"The model uses the pre-tokenizer {name!r}, which Fireside does not know.")
+
+
+def _infer_patterns(vocabulary: Vocabulary) -> str:
+    family = vocabulary.value("general.architecture", str, "")
+    if family == "llama" and len(vocabulary.tokens) < 33_000 and "<｜fim▁hole｜>" in vocabulary.ids:
+        return "deepseek-coder"
+    by_token = next((name for token, name in _PRE_OF_TOKEN.items() if token in vocabulary.ids), "gpt-2")
+    return _PRE_OF_FAMILY.get(family, by_token)
+
+
+def _mergeable(vocabulary: Vocabulary) -> dict[str, int]:
+    """The tokens that merging may yield, which control tokens never are."""
+    ids = dict(vocabulary.ids)
+    for text in vocabulary.of_type(TokenType.CONTROL, TokenType.UNUSED, TokenType.BYTE):
+        del ids[text]
+    return ids
+
+
+def _characters(ids: dict[str, int]) -> dict[str, int]:
+    return {text: token for text, token in ids.items() if len(text) == 1}
+
+
+def _listed_merges(vocabulary: Vocabulary, ids: dict[str, int]) -> Iterator[tuple[int, int, int, int]]:
+    for rank, merge in enumerate(vocabulary.texts("tokenizer.ggml.merges")):
+        left, _, right = merge.partition(" ")
+        try:
+            yield ids[left], ids[right], ids[left + right], rank
+        except KeyError:
+            if not all(text in vocabulary.ids for text in (left, right, left + right)):
+                raise damaged(f"the merge {merge[:80]!r} uses a token that the vocabulary lacks") from None
+
+
+def _scored_merges(vocabulary: Vocabulary, ids: dict[str, int]) -> Iterator[tuple[int, int, int, int]]:
+    """Any two symbols merge if together they spell a token, the one with the highest score first."""
+    scores = vocabulary.numbers("tokenizer.ggml.scores", 0).astype(np.float64)
+    ranks = np.unique(-scores, return_inverse=True)[1].astype(np.int32).data
+    size, find = len(vocabulary.tokens), ids.get
+    for text, token in ids.items():
+        last = len(text) - 1
+        for at in range(1, last + 1):
+            left = find(text[:at], size + ord(text[0]) if at == 1 else None)
+            if left is not None:
+                right = find(text[at:], size + ord(text[at]) if at == last else None)
+                if right is not None:
+                    yield left, right, token, ranks[token]

@@ -1,0 +1,71 @@
+"""A reply's tokens to its text: end tokens, UTF-8, end markers and stop strings, then reasoning."""
+
+import codecs
+from dataclasses import dataclass
+from typing import Literal
+
+from fireside_engine.requests import Request
+from fireside_engine.text.reasoning import Splitter
+from fireside_engine.text.scanner import Scanner
+from fireside_engine.text.template import ChatTemplate
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    text: str = ""
+    reasoning: str = ""
+    finish: Literal["end", "stop"] | None = None
+
+
+class ReplyStream:
+    """One reply. A Delta with a finish includes all that was held back, and nothing comes after it."""
+
+    def __init__(self, template: ChatTemplate, request: Request) -> None:
+        self._tokenizer, self._show = template.tokenizer, request.show_special
+        self._signs = template.markers.sign_of_id
+        self._end_tokens = frozenset() if request.ignore_end else template.end_tokens
+        self._end_markers = () if request.ignore_end else template.end_markers
+        self._scanner = Scanner((*self._end_markers, *request.stop))
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        before, fresh = template.reply_so_far(request.prompt)
+        self._splitter = Splitter(template.markers, self._show, before)
+        # SentencePiece starts a text with a space that is no part of it. In a continued text, the space is real.
+        self._drop_space = fresh and self._tokenizer.space_prefix
+        self._finished = False
+
+    def push(self, token: int) -> Delta:
+        if self._finished:
+            return Delta()
+        if token in self._end_tokens:
+            spelling = self._tokenizer.token_bytes(token, True).decode("utf-8", "replace")
+            return self._close("end", spelling)
+        if token in self._signs:
+            return self._read(self._decoder.decode(b"", True) + self._signs[token])
+        return self._read(self._decoder.decode(self._tokenizer.token_bytes(token, self._show)))
+
+    def flush(self) -> Delta:
+        """Release what was held back, when the reply is cut short."""
+        return Delta() if self._finished else self._close(None, "")
+
+    def _read(self, text: str) -> Delta:
+        if self._drop_space and text:
+            text, self._drop_space = text.removeprefix(" "), False
+        certain, marker, _ = self._scanner.feed(text)
+        if marker is None:
+            return Delta(*self._splitter.feed(certain))
+        return (
+            self._finish(certain, "end", marker) if marker in self._end_markers else self._finish(certain, "stop", "")
+        )
+
+    def _close(self, finish: Literal["end"] | None, ending: str) -> Delta:
+        last = self._read(self._decoder.decode(b"", True))  # a character that was cut short
+        if last.finish:
+            return last
+        rest = self._finish(self._scanner.flush(), finish, ending)
+        return Delta(last.text + rest.text, last.reasoning + rest.reasoning, finish)
+
+    def _finish(self, certain: str, finish: Literal["end", "stop"] | None, ending: str) -> Delta:
+        self._finished = True
+        text, reasoning = self._splitter.feed(certain)
+        held_text, held_reasoning = self._splitter.flush()
+        return Delta(text + held_text + (ending if self._show else ""), reasoning + held_reasoning, finish)

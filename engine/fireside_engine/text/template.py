@@ -1,0 +1,230 @@
+"""The one place where messages become token ids."""
+
+import datetime
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import count
+from typing import Any, Literal
+
+from fireside_engine.errors import TemplateError
+from fireside_engine.text import jinja
+from fireside_engine.text.guesses import PLAIN, guess_template
+from fireside_engine.text.probe import TAG, Habits, Message, fit, probe
+from fireside_engine.text.reasoning import Markers
+from fireside_engine.text.tokenizer import Tokenizer, well_formed
+from fireside_engine.text.vocabulary import END_SPELLINGS
+
+_ROLES = ("system", "user", "assistant", "tool")
+_TEXTS = ("content", "reasoning_content")
+
+
+class ChatTemplate:
+    """Nothing in it changes after it is built, so any number of threads may share it."""
+
+    def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer, override: str | None = None) -> None:
+        self.tokenizer = tokenizer
+        self.source: str | None = None
+        self.origin: Literal["file", "override", "guessed", "none"] = "none"
+        self.problem: str | None = None
+        notes = [self._choose_source(metadata, override)]
+        self._source = PLAIN if self.source is None else well_formed(self.source)
+        self._habits = Habits()
+        try:
+            if self.problem is None:
+                self._habits = probe(self._render)
+        except TemplateError as error:
+            if self.origin == "override":
+                raise
+            self.problem = str(error)
+        if not self._habits.first_system:
+            notes.append("The chat template has no system role, so the system prompt goes into the first message.")
+        self.notes = tuple(filter(None, notes))
+        self.thinking_options = tuple(self._habits.thinking)
+        self.markers = Markers(tokenizer.controls, self._source)
+        self.end_tokens, self.end_markers = self._find_ends()
+        self._header = self._find_header()
+        self._guarded, self._visible_tags = self._find_guards()
+
+    def prompt(
+        self,
+        messages: Iterable[Mapping[str, Any]],
+        *,
+        date: datetime.date | None = None,
+        thinking: bool | str | None = None,
+        continue_last: bool = False,
+    ) -> list[int]:
+        """The ids of a chat, ready for a reply or, with `continue_last`, for the rest of its last one."""
+        if self.problem:
+            raise TemplateError(self.problem)
+        if thinking is not None and thinking not in self.thinking_options:
+            offered = ", ".join(map(repr, self.thinking_options)) or "no such switch"
+            raise TemplateError(f"Thinking cannot be set to {thinking!r}: the chat template offers {offered}.")
+        chat = [_checked(message) for message in messages]
+        if continue_last and (not chat or chat[-1]["role"] != "assistant"):
+            raise TemplateError("Only a chat that ends with a reply can be continued.")
+        stand_ins = self._stand_ins(chat)
+        chat = [{key: self._mask(text, stand_ins) if key in _TEXTS else text for key, text in m.items()} for m in chat]
+        unfinished = chat.pop() if continue_last else None
+        if not (chat := fit(chat, self._habits)):
+            raise TemplateError("There is no message to reply to.")
+        text = self._render(chat, date, **({} if thinking is None else self._habits.thinking[thinking]))
+        if unfinished:
+            text += self._reopen(text, unfinished)
+        parts = self.tokenizer.split_controls(text)
+        for character, stand_in in stand_ins.items():
+            parts = [part.replace(stand_in, character) if isinstance(part, str) else part for part in parts]
+        return self._encode(parts)
+
+    def completion(self, text: str) -> list[int]:
+        """A raw prompt, in which the spelling of a control token is that token."""
+        return self._encode(self.tokenizer.split_controls(text))
+
+    def reply_start(self, prompt: Sequence[int]) -> int | None:
+        """The index at which the last assistant header begins."""
+        length = 32
+        while self._header:
+            tail = [self.tokenizer.token_bytes(token, True) for token in prompt[-length:]]
+            data = b"".join(tail)
+            if (at := data.rfind(self._header)) >= 0:
+                index, behind = len(prompt), len(data) - at
+                while behind > 0:
+                    index, behind = index - 1, behind - len(tail.pop())
+                return index
+            if length >= len(prompt):
+                break
+            length *= 16
+        return None
+
+    def reply_so_far(self, prompt: Sequence[int]) -> tuple[str, bool]:
+        """The text of the turn that `prompt` leaves open, for a Splitter, and whether a new text starts after it."""
+        tokenizer, signs = self.tokenizer, self.markers.sign_of_id
+        header = self.reply_start(prompt)
+        start = len(prompt)
+        while start > (header or 0) and (prompt[start - 1] in signs or not tokenizer.is_control(prompt[start - 1])):
+            start -= 1
+        # Markers are ASCII, so the characters between them need not be put together.
+        text = "".join([signs.get(token) or tokenizer.token_bytes(token).decode("latin-1") for token in prompt[start:]])
+        last = b"".join([tokenizer.token_bytes(token, True) for token in prompt[-len(self._header) - 4 :]])
+        return text, not text or (header is not None and last.rstrip().endswith(self._header))
+
+    def _choose_source(self, metadata: Mapping[str, Any], override: str | None) -> str | None:
+        """Sets the source and its origin, and returns a note if they were inferred."""
+        own = metadata.get("tokenizer.chat_template", "")
+        if override is not None:
+            self.source, self.origin = override.removeprefix("\ufeff"), "override"
+        elif not isinstance(own, str):
+            self.origin, self.problem = "file", "The file's chat template is not text."
+        elif own.strip():
+            self.source, self.origin = own, "file"
+        elif guess := guess_template(
+            self.tokenizer.controls, f"{metadata.get('general.name', '')} {metadata.get('general.finetune', '')}"
+        ):
+            self.source, self.origin = guess.source, "guessed"
+            return f"The file has no chat template; {guess.name} was guessed from its vocabulary."
+        else:
+            return "The file has no chat template and looks like a base model, so it continues your text."
+        return None
+
+    def _render(self, messages: Sequence[Message], date: datetime.date | None = None, **variables: Any) -> str:
+        bos, eos = (
+            "" if token is None else self.tokenizer.token_bytes(token, True).decode("utf-8", "replace")
+            for token in (self.tokenizer.bos, self.tokenizer.eos)
+        )
+        date = date or datetime.date.today()
+        return jinja.render(self._source, messages, date, bos_token=bos, eos_token=eos, **variables)
+
+    def _encode(self, parts: list[str | int]) -> list[int]:
+        """Starts with one BOS if the text or the file asks for any."""
+        bos, start = self.tokenizer.bos, 0
+        for index, part in enumerate(parts):
+            if part == bos:
+                start = index + 1
+            elif not isinstance(part, str) or part.strip():
+                break
+        ids = self.tokenizer.encode_parts(parts[start:])
+        return [bos, *ids] if bos is not None and (start or self.tokenizer.add_bos) else ids
+
+    def _reopen(self, text: str, reply: Message) -> str:
+        """An unfinished reply as the model wrote it after `text`. A template would trim it and close it."""
+        style, reasoning, answer = self.markers.style, reply.get("reasoning_content", ""), reply["content"]
+        opened = text.rstrip().endswith(style.opening.rstrip())
+        if reasoning or opened:
+            written = reasoning if opened else style.opening + style.padding + reasoning
+            return written + (style.padding + style.closing + 2 * style.padding + answer if answer else "")
+        after_word = isinstance(self.tokenizer.split_controls(text[-200:] or " ")[-1], str) and text[-1:].strip()
+        space = " " if self.tokenizer.space_prefix and self._header and after_word else ""
+        return style.answer + space + answer if answer else ""
+
+    def _find_ends(self) -> tuple[frozenset[int], tuple[str, ...]]:
+        """The tokens that end a reply, and the texts that do."""
+        controls = self.tokenizer.controls
+        tokens = {*self.tokenizer.declared_ends, *(controls[text] for text in END_SPELLINGS if text in controls)}
+        markers: tuple[str, ...] = ()
+        parts = self.tokenizer.split_controls(self._habits.closing)
+        first = next((part for part in parts if not isinstance(part, str) or part.strip()), None)
+        if isinstance(first, int):
+            tokens.add(first)
+        elif first and (tag := TAG.match(first.lstrip())):
+            markers = (tag[0],)
+        elif first and re.search(r"\w|###", line := first.strip().splitlines()[0].rstrip()):
+            # Words such as "User:" end a reply only where the template would put them.
+            blanks = first[: first.index(line)]
+            markers = (blanks + line, "\n" + line) if "\n" in blanks else (blanks + line,)
+        if self.markers.harmony:
+            tokens.discard(controls["<|end|>"])  # it ends a message, and the answer is the message after the reasoning
+        return frozenset(tokens), markers
+
+    def _find_header(self) -> bytes:
+        """What every prompt for a reply ends with, up to any reasoning marker, spelled as its tokens spell it."""
+        style, header = self.markers.style, self._habits.header.strip()
+        if (end := TAG.match(header)) and self._habits.closing.lstrip().startswith(end[0]):
+            header = header[end.end() :].strip() or header  # that closed the user's turn
+        header = header.partition(style.opening.strip())[0].partition(style.closing)[0].strip()
+        return self.tokenizer.decode(self.tokenizer.encode(header, True), True).strip().encode()
+
+    def _find_guards(self) -> tuple[str, re.Pattern[str]]:
+        """Characters that no control token can be spelled without, and the harmless tags that the template looks for.
+
+        Messages reach the template with stand-ins for those characters, so however it cuts and joins them, only its
+        own text can spell a control token. Tags such as </think> are left for it to find.
+        """
+        controls = self.tokenizer.controls
+        guarded = {each for text in controls for each in set(text) & set("<>[]") or (text.strip() or text)[0]}
+        spellings = "\n".join(controls)
+        tags = [
+            tag
+            for tag in sorted(set(TAG.findall(self._source)))[:200]
+            if tag not in spellings and self.tokenizer.split_controls(tag) == [tag]
+        ]
+        return "".join(sorted(guarded)), re.compile(f"({'|'.join(map(re.escape, tags)) or '(?!)'})")
+
+    def _stand_ins(self, chat: Sequence[Message]) -> dict[str, str]:
+        """A private-use character that occurs nowhere else, for each guarded one that the messages have."""
+        text = "".join(message.get(key, "") for message in chat for key in _TEXTS)
+        taken = set(re.findall("[\U000f0000-\U0010ffff]", text + self._source))
+        if len(taken) + len(self._guarded) > 0x20000:
+            raise TemplateError("The messages use nearly all of Unicode's private characters, and a few must be free.")
+        free = (character for character in map(chr, count(0xF0000)) if character not in taken)
+        return {character: next(free) for character in self._guarded if character in text}
+
+    def _mask(self, text: str, stand_ins: Mapping[str, str]) -> str:
+        pieces = self._visible_tags.split(text) if stand_ins else [text]
+        for character, stand_in in stand_ins.items():
+            pieces[::2] = [piece.replace(character, stand_in) for piece in pieces[::2]]
+        return "".join(pieces)
+
+
+def _checked(message: Mapping[str, Any]) -> Message:
+    if not isinstance(message, Mapping):
+        raise TemplateError(f"A message must have a role and content, and a {type(message).__name__} has neither.")
+    role = "system" if message.get("role") == "developer" else message.get("role")
+    if role not in _ROLES:
+        raise TemplateError(f"A message's role must be one of {', '.join(_ROLES)}, not {role!r}.")
+    checked = {"role": role, "content": ""}
+    for key in _TEXTS:
+        text = message.get(key)
+        if not isinstance(text, str) and (text is not None or (key == "content" and role != "assistant")):
+            raise TemplateError(f"A message's {key} must be text, not {type(text).__name__}.")
+        if text:
+            checked[key] = well_formed(text)
+    return checked

@@ -1,0 +1,133 @@
+"""Text to token ids and back, from a GGUF file's metadata."""
+
+import re
+from array import array
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from types import MappingProxyType
+from typing import Any
+
+from gguf import TokenType
+
+from fireside_engine.files.header import read_header
+from fireside_engine.text.schemes import ByteLevel, SentencePiece
+from fireside_engine.text.vocabulary import Vocabulary
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_BLANKS = " \t\n\v\f\r"
+
+
+def well_formed(text: str) -> str:
+    """Surrogates have no UTF-8 form: a pair becomes its character, and a lone one U+FFFD."""
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+class Tokenizer:
+    """Nothing in it changes after it is built, so any number of threads may share it."""
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        vocabulary = Vocabulary(metadata)
+        self._scheme = ByteLevel(vocabulary) if vocabulary.kind == "gpt2" else SentencePiece(vocabulary)
+        self.size = len(vocabulary.tokens)
+        self.notes = self._scheme.notes
+        self.space_prefix = self._scheme.space_prefix  # a space is put before the text, and after each whole token
+        self.bos = vocabulary.special("bos", "<s>")
+        self.eos = vocabulary.special("eos", "</s>")
+        ends = (self.eos, vocabulary.special("eot"), vocabulary.special("eom"))
+        self.declared_ends = frozenset(token for token in ends if token is not None)
+        add_bos = vocabulary.value("tokenizer.ggml.add_bos_token", bool, self._scheme.add_bos)
+        # Early Gemma 4 files say no, and the model writes nonsense without it.
+        self.add_bos = self.bos is not None and (add_bos or vocabulary.kind == "gemma4")
+
+        # Copies of the strings: the file's own would keep the memory of its whole vocabulary from being returned.
+        controls, defined = (
+            {text.encode().decode(): token for text, token in vocabulary.of_type(kind).items()}
+            for kind in (TokenType.CONTROL, TokenType.USER_DEFINED)
+        )
+        self.controls: Mapping[str, int] = MappingProxyType(controls)
+        self._control_ids = frozenset(controls.values())
+        self._control_finder, self._defined_finder = _Finder(controls), _Finder(defined)
+        self._stripping: frozenset[int] = frozenset()
+        if vocabulary.kind == "llama" and vocabulary.value("general.architecture", str, "") == "phi3":
+            keeping = ("<unk>", "<s>", "<|endoftext|>")
+            self._stripping = frozenset(token for text, token in (controls | defined).items() if text not in keeping)
+
+        data, self._ends = bytearray(), array("q", [0])
+        literal = (TokenType.CONTROL.value, TokenType.USER_DEFINED.value)
+        unused = TokenType.UNUSED.value
+        for text, kind in zip(vocabulary.tokens, vocabulary.types.tolist()):
+            if kind != unused:
+                data += text.encode() if kind in literal else self._scheme.to_bytes(text)
+            self._ends.append(len(data))
+        self._data = bytes(data)
+
+    @classmethod
+    def from_gguf(cls, path: str | PathLike[str]) -> "Tokenizer":
+        return cls(read_header(path).metadata)
+
+    def encode(self, text: str, special: bool = False) -> list[int]:
+        """The ids of `text`, with no BOS. Only with `special` does a control token's spelling yield that token."""
+        return self.encode_parts(self.split_controls(text) if special else [text])
+
+    def split_controls(self, text: str) -> list[str | int]:
+        """`text` with ids in place of the control tokens that it spells."""
+        return self._control_finder.split(text)
+
+    def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
+        """Ids are passed on, and strings are plain text."""
+        items: list[str | int] = []
+        words: dict[str, str] = {}  # each distinct word is stored and merged once
+        for part in parts:
+            for piece in self._defined_finder.split(well_formed(part)) if isinstance(part, str) else [part]:
+                if not isinstance(piece, str):
+                    items.append(piece)
+                elif text := piece.lstrip(_BLANKS) if items and items[-1] in self._stripping else piece:
+                    items += [words.setdefault(word, word) for word in self._scheme.words(text)]
+        encoded = self._scheme.encode(words)
+        ids: list[int] = []
+        for item in items:
+            ids += encoded[item] if isinstance(item, str) else (item,)
+        return ids
+
+    def decode(self, ids: Iterable[int], special: bool = False) -> str:
+        """The inverse of `encode`, which is why SentencePiece's leading space is taken off."""
+        text = b"".join([self.token_bytes(token, special) for token in ids]).decode("utf-8", "replace")
+        return text.removeprefix(" ") if self.space_prefix else text
+
+    def token_bytes(self, token: int, special: bool = False) -> bytes:
+        """What a token adds to a text. Models pad their output past the vocabulary, and those ids add nothing."""
+        if not 0 <= token < self.size or (not special and token in self._control_ids):
+            return b""
+        return self._data[self._ends[token] : self._ends[token + 1]]
+
+    def is_control(self, token: int) -> bool:
+        return token in self._control_ids
+
+
+class _Finder:
+    """Finds tokens that match whole, the leftmost and then the longest. Gemma has over 6,000 of them."""
+
+    def __init__(self, tokens: dict[str, int]) -> None:
+        self._tokens = tokens
+        lengths: dict[str, set[int]] = {}
+        for text in tokens:
+            lengths.setdefault(text[0], set()).add(len(text))
+        self._lengths = {first: sorted(found, reverse=True) for first, found in lengths.items()}
+        self._start = re.compile("|".join(sorted({re.escape(text[:2]) for text in tokens})) or "(?!)")
+
+    def split(self, text: str) -> list[str | int]:
+        parts: list[str | int] = []
+        done = at = 0
+        while self._tokens and (match := self._start.search(text, at)):
+            start = match.start()
+            at = start + 1
+            for length in self._lengths[text[start]]:
+                if (spelling := text[start : start + length]) in self._tokens:
+                    if start > done:
+                        parts.append(text[done:start])
+                    parts.append(self._tokens[spelling])
+                    done = at = start + len(spelling)
+                    break
+        return [*parts, text[done:]] if done < len(text) else parts
