@@ -47,7 +47,7 @@ class ByteLevel:
         self._letters = {byte: letter if chr(letter) in ids else None for byte, letter in _LETTER_OF_BYTE.items()}
         self._merger = Merger(len(vocabulary.tokens), _characters(ids), _listed_merges(vocabulary, ids))
 
-    def words(self, text: str) -> Iterable[str]:
+    def words(self, text: str, first: bool) -> Iterable[str]:
         pieces: Iterable[str] = (text,)
         for pattern in self._patterns:
             pieces = _cut(pattern, pieces)
@@ -78,6 +78,8 @@ class SentencePiece:
     def __init__(self, vocabulary: Vocabulary) -> None:
         listed = vocabulary.kind == "gemma4"
         self.space_prefix: bool = vocabulary.value("tokenizer.ggml.add_space_prefix", bool, not listed)
+        # Our converter's own key, for tokenizers that never double a space and may add only the very first.
+        self._prepend: str = vocabulary.value("tokenizer.ggml.prepend_scheme", str, "")
         self._size = len(vocabulary.tokens)
         unknown = vocabulary.special("unknown", "<unk>")
         self._bytes = [vocabulary.ids.get(f"<0x{byte:02X}>") for byte in range(256)]
@@ -94,8 +96,11 @@ class SentencePiece:
         before = regex.escape("".join(sorted(joined | {_SPACE})))
         self._word = regex.compile(f"(?s).[^{_SPACE}]*+(?:(?<=[{before}]){_SPACE}++[^{_SPACE}]*+)*+")
 
-    def words(self, text: str) -> Iterable[str]:
-        return _cut(self._word, ((_SPACE if self.space_prefix else "") + text.replace(" ", _SPACE),))
+    def words(self, text: str, first: bool) -> Iterable[str]:
+        """`first` says that no whole token comes before the text."""
+        text = text.replace(" ", _SPACE)
+        skipped = self._prepend and (text.startswith(_SPACE) or (self._prepend == "first" and not first))
+        return _cut(self._word, (_SPACE + text if self.space_prefix and not skipped else text,))
 
     def encode(self, words: Iterable[str]) -> dict[str, list[int]]:
         merged = self._merger.merge(words)

@@ -141,8 +141,8 @@ class ChatTemplate:
                 start = index + 1
             elif not isinstance(part, str) or part.strip():
                 break
-        ids = self.tokenizer.encode_parts(parts[start:])
-        return [bos, *ids] if bos is not None and (start or self.tokenizer.add_bos) else ids
+        ids = self.tokenizer.encode_parts(parts[max(start - 1, 0) :])
+        return [bos, *ids] if bos is not None and self.tokenizer.add_bos and not start else ids
 
     def _reopen(self, text: str, reply: Message) -> str:
         """An unfinished reply as the model wrote it after `text`. A template would trim it and close it."""

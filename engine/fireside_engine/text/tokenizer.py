@@ -35,7 +35,7 @@ class Tokenizer:
         self.space_prefix = self._scheme.space_prefix  # a space is put before the text, and after each whole token
         self.bos = vocabulary.special("bos", "<s>")
         self.eos = vocabulary.special("eos", "</s>")
-        ends = (self.eos, vocabulary.special("eot"), vocabulary.special("eom"))
+        ends = (self.eos, vocabulary.special("eot"), vocabulary.special("eom"), *vocabulary.more_ends())
         self.declared_ends = frozenset(token for token in ends if token is not None)
         add_bos = vocabulary.value("tokenizer.ggml.add_bos_token", bool, self._scheme.add_bos)
         # Early Gemma 4 files say no, and the model writes nonsense without it.
@@ -84,7 +84,7 @@ class Tokenizer:
                 if not isinstance(piece, str):
                     items.append(piece)
                 elif text := piece.lstrip(_BLANKS) if items and items[-1] in self._stripping else piece:
-                    items += [words.setdefault(word, word) for word in self._scheme.words(text)]
+                    items += [words.setdefault(word, word) for word in self._scheme.words(text, not items)]
         encoded = self._scheme.encode(words)
         ids: list[int] = []
         for item in items:

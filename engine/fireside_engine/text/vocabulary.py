@@ -85,6 +85,14 @@ class Vocabulary:
             raise damaged(f"{key} is {token}, but there are only {len(self.tokens):,} tokens")
         return token
 
+    def more_ends(self) -> list[int]:
+        ends = np.asarray(self.metadata.get("tokenizer.ggml.eos_token_ids", ()))
+        if ends.ndim != 1 or (
+            ends.size and (ends.dtype.kind not in "iu" or ends.min() < 0 or ends.max() >= len(self.tokens))
+        ):
+            raise damaged("tokenizer.ggml.eos_token_ids is not a list of token ids")
+        return [int(token) for token in ends]
+
     def of_type(self, *types: TokenType) -> dict[str, int]:
         chosen = np.flatnonzero(np.isin(self.types, types)).tolist()
         return {self.tokens[token]: token for token in chosen if self.tokens[token]}
