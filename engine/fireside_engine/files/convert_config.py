@@ -45,9 +45,6 @@ def read_layout(config: Mapping[str, Any]) -> Layout:
     if heads % kv_heads or head % 2:
         raise refusal(f"{heads} heads of size {head} with {kv_heads} key heads are impossible")
     context = _count(config, "max_position_embeddings", 131072 if mistral else 2048, limit=2**31)
-    if mistral and config.get("sliding_window", 4096) is not None:
-        # GGUF's llama has no window. Up to its size, attention is the same without one.
-        context = min(context, _count(config, "sliding_window", 4096, limit=2**31))
     rope, rope_factors = _rotary(config, head)
     metadata = {
         "block_count": layers,
@@ -63,6 +60,8 @@ def read_layout(config: Mapping[str, Any]) -> Layout:
         "rope.dimension_count": head,
         **rope,
     }
+    if mistral and config.get("sliding_window", 4096) is not None:
+        metadata["attention.sliding_window"] = _count(config, "sliding_window", 4096, limit=2**31)
     block = (
         ("input_layernorm", "attn_norm", (width,), 0),
         ("self_attn.q_proj", "attn_q", (heads * head, width), head),

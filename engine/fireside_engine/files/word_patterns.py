@@ -50,3 +50,4 @@ WORD_PATTERNS = (
     WordPatterns(("deepseek-coder",), _DEEPSEEK_CODER),
     WordPatterns(("deepseek-v3",), _DEEPSEEK_V3),
 )
+PATTERNS_BY_NAME = {name: words for words in WORD_PATTERNS for name in words.names}

@@ -10,9 +10,9 @@ from fireside_engine.errors import TemplateError
 Message = dict[str, str]
 Render = Callable[..., str]  # (messages, **variables)
 
-_SYSTEM, _FIRST, _REPLY, _SECOND = (
+_SYSTEM, _FIRST, _REPLY, _LATER, _SECOND = (
     {"role": role, "content": f"Probe{index}ofFireside"}
-    for index, role in enumerate(("system", "user", "assistant", "user"))
+    for index, role in enumerate(("system", "user", "assistant", "system", "user"))
 )
 _SWITCHES: tuple[Mapping[bool | str, Mapping[str, Any]], ...] = (
     {True: {"enable_thinking": True}, False: {"enable_thinking": False}},
@@ -59,7 +59,7 @@ def probe(render: Render) -> Habits:
             break
     return Habits(
         first_system=bool(attempt(_SYSTEM, _FIRST) and attempt(_SYSTEM, _FIRST, _REPLY, _SECOND)),
-        later_system=bool(attempt(_FIRST, _REPLY, _SYSTEM, _SECOND)),
+        later_system=bool(attempt(_SYSTEM, _FIRST, _REPLY, _LATER, _SECOND)),
         repeats=bool(attempt(_FIRST, _SECOND)),
         reply_first=bool(attempt(_REPLY, _SECOND)),
         header=header if header.strip() else asking.rpartition(_FIRST["content"])[2],

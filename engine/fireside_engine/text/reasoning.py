@@ -41,13 +41,13 @@ class Markers:
         named = (style for style in STYLES[1:] if style.closing in source or style.closing in controls)
         self.style = HARMONY if self.harmony else next(named, THINK)
         used = [token for token in _TOKENS if token in controls and token in self.style.opening + self.style.closing]
-        self._signs = {token: chr(0xD800 + index) for index, token in enumerate(used)}
-        self.sign_of_id = {controls[token]: sign for token, sign in self._signs.items()}
-        self.spellings = {ord(sign): token for token, sign in self._signs.items()}
+        self._by_spelling = {token: chr(0xD800 + index) for index, token in enumerate(used)}
+        self.signs = {controls[token]: sign for token, sign in self._by_spelling.items()}
+        self.spellings = {ord(sign): token for token, sign in self._by_spelling.items()}
         self.opening, self.closing = self.signed(self.style.opening), self.signed(self.style.closing)
 
     def signed(self, text: str) -> str:
-        for token, sign in self._signs.items():
+        for token, sign in self._by_spelling.items():
             text = text.replace(token, sign)
         return text
 
@@ -58,7 +58,7 @@ class Splitter:
     def __init__(self, markers: Markers, show_markers: bool, before: str) -> None:
         """`before` is what the prompt already has of this reply."""
         self._markers, self._show = markers, show_markers
-        self._signs = markers.spellings if show_markers else dict.fromkeys(markers.spellings)
+        self._table = markers.spellings if show_markers else dict.fromkeys(markers.spellings)
         self._text = self._reasoning = ""  # what the current call has found
         self._blanks: list[str] = []  # held back until it is known what follows
         self._header: list[str] | None = None  # of a harmony message, while it is being read
@@ -68,11 +68,11 @@ class Splitter:
             self._message, self._end = markers.signed("<|message|>"), markers.signed("<|end|>")
         else:
             self._scanner = Scanner([markers.closing])
-        opened, closed = before.rfind(markers.opening), before.rfind(markers.closing)
-        self._thinking = opened > closed
-        self._undecided = not markers.harmony and opened == closed  # reasoning may still begin
-        last = markers.opening if self._thinking else markers.closing
-        self._trimming = opened != closed and not before.rpartition(last)[2].strip()
+        self._thinking = self._trimming = False
+        self._undecided = not markers.harmony  # reasoning may still begin
+        self.feed(before)
+        if self._undecided:
+            self._blanks = []  # those were the prompt's
 
     def feed(self, text: str) -> tuple[str, str]:
         """What `text` adds to the answer and to the reasoning."""
@@ -146,4 +146,4 @@ class Splitter:
 
     def _take(self) -> tuple[str, str]:
         text, reasoning, self._text, self._reasoning = self._text, self._reasoning, "", ""
-        return (text.translate(self._signs), reasoning.translate(self._signs)) if self._signs else (text, reasoning)
+        return (text.translate(self._table), reasoning.translate(self._table)) if self._table else (text, reasoning)

@@ -4,10 +4,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 import regex
-from gguf import TokenType
 
-from fireside_engine.errors import ModelError
-from fireside_engine.files.word_patterns import WORD_PATTERNS, WordPatterns
+from fireside_engine.files.word_patterns import PATTERNS_BY_NAME
 from fireside_engine.text.merges import Merger
 from fireside_engine.text.vocabulary import Vocabulary, damaged
 
@@ -38,10 +36,10 @@ class ByteLevel:
         if name in ("", "default"):
             name = _infer_patterns(vocabulary)
             self.notes = (f"The file does not name its pre-tokenizer; {name} was inferred.",)
-        words = _patterns_named(name)
+        words = PATTERNS_BY_NAME[name]
         self.add_bos = words.add_bos
         self._patterns = [regex.compile(pattern) for pattern in words.patterns]
-        ids = _mergeable(vocabulary)
+        ids = vocabulary.mergeable
         self._whole = ids if words.whole_words else {}
         # A few vocabularies lack control bytes that their training text lacked. Their own tokenizers skip those.
         self._letters = {byte: letter if chr(letter) in ids else None for byte, letter in _LETTER_OF_BYTE.items()}
@@ -86,7 +84,7 @@ class SentencePiece:
         self._unknown = [] if unknown is None else [unknown]
         if None in self._bytes and unknown is None:
             raise damaged("it has neither a token for every byte nor one for unknown characters")
-        ids = _mergeable(vocabulary)
+        ids = vocabulary.mergeable
         merges = _listed_merges(vocabulary, ids) if listed else _scored_merges(vocabulary, ids)
         self._merger = Merger(self._size, _characters(ids), merges)
         # A space starts a word, except after a character that some token has before a space.
@@ -137,27 +135,12 @@ def _cut(pattern: regex.Pattern[str], pieces: Iterable[str]) -> Iterator[str]:
             yield piece[at:]
 
 
-def _patterns_named(name: str) -> WordPatterns:
-    for words in WORD_PATTERNS:
-        if name in words.names:
-            return words
-    raise ModelError(f"The model uses the pre-tokenizer {name!r}, which Fireside does not know.")
-
-
 def _infer_patterns(vocabulary: Vocabulary) -> str:
     family = vocabulary.value("general.architecture", str, "")
     if family == "llama" and len(vocabulary.tokens) < 33_000 and "<｜fim▁hole｜>" in vocabulary.ids:
         return "deepseek-coder"
     by_token = next((name for token, name in _PRE_OF_TOKEN.items() if token in vocabulary.ids), "gpt-2")
     return _PRE_OF_FAMILY.get(family, by_token)
-
-
-def _mergeable(vocabulary: Vocabulary) -> dict[str, int]:
-    """The tokens that merging may yield, which control tokens never are."""
-    ids = dict(vocabulary.ids)
-    for text in vocabulary.of_type(TokenType.CONTROL, TokenType.UNUSED, TokenType.BYTE):
-        del ids[text]
-    return ids
 
 
 def _characters(ids: dict[str, int]) -> dict[str, int]:

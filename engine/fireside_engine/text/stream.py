@@ -22,10 +22,10 @@ class ReplyStream:
 
     def __init__(self, template: ChatTemplate, request: Request) -> None:
         self._tokenizer, self._show = template.tokenizer, request.show_special
-        self._signs = template.markers.sign_of_id
+        self._signs = template.markers.signs
         self._end_tokens = frozenset() if request.ignore_end else template.end_tokens
-        self._end_markers = () if request.ignore_end else template.end_markers
-        self._scanner = Scanner((*self._end_markers, *request.stop))
+        self._end_texts = () if request.ignore_end else template.end_texts
+        self._scanner = Scanner((*self._end_texts, *request.stop))
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         before, fresh = template.reply_so_far(request.prompt)
         self._splitter = Splitter(template.markers, self._show, before)
@@ -53,9 +53,7 @@ class ReplyStream:
         certain, marker, _ = self._scanner.feed(text)
         if marker is None:
             return Delta(*self._splitter.feed(certain))
-        return (
-            self._finish(certain, "end", marker) if marker in self._end_markers else self._finish(certain, "stop", "")
-        )
+        return self._finish(certain, "end", marker) if marker in self._end_texts else self._finish(certain, "stop", "")
 
     def _close(self, finish: Literal["end"] | None, ending: str) -> Delta:
         last = self._read(self._decoder.decode(b"", True))  # a character that was cut short

@@ -3,7 +3,7 @@
 import datetime
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import count
+from itertools import count, groupby
 from typing import Any, Literal
 
 from fireside_engine.errors import TemplateError
@@ -27,10 +27,10 @@ class ChatTemplate:
         self.origin: Literal["file", "override", "guessed", "none"] = "none"
         self.problem: str | None = None
         notes = [self._choose_source(metadata, override)]
-        self._source = PLAIN if self.source is None else well_formed(self.source)
-        self._habits = Habits()
+        self._source, self._habits = "", Habits()
         try:
             if self.problem is None:
+                self._source = jinja.prepare(PLAIN if self.source is None else well_formed(self.source))
                 self._habits = probe(self._render)
         except TemplateError as error:
             if self.origin == "override":
@@ -41,7 +41,9 @@ class ChatTemplate:
         self.notes = tuple(filter(None, notes))
         self.thinking_options = tuple(self._habits.thinking)
         self.markers = Markers(tokenizer.controls, self._source)
-        self.end_tokens, self.end_markers = self._find_ends()
+        self.end_tokens, self.end_texts = self._find_ends()
+        spellings = (tokenizer.decode([token], special=True) for token in sorted(self.end_tokens))
+        self.end_markers = (*self.end_texts, *filter(None, spellings))  # every way in which a shown reply can end
         self._header = self._find_header()
         self._guarded, self._visible_tags = self._find_guards()
 
@@ -96,16 +98,25 @@ class ChatTemplate:
         return None
 
     def reply_so_far(self, prompt: Sequence[int]) -> tuple[str, bool]:
-        """The text of the turn that `prompt` leaves open, for a Splitter, and whether a new text starts after it."""
-        tokenizer, signs = self.tokenizer, self.markers.sign_of_id
-        header = self.reply_start(prompt)
-        start = len(prompt)
-        while start > (header or 0) and (prompt[start - 1] in signs or not tokenizer.is_control(prompt[start - 1])):
+        """What `prompt` already has of the reply, as a Splitter reads it, and whether a new text starts after it."""
+        tokenizer, markers = self.tokenizer, self.markers
+        header, start = self.reply_start(prompt), len(prompt)
+        while start > (header or 0) and (
+            prompt[start - 1] in markers.signs or not tokenizer.is_control(prompt[start - 1])
+        ):
             start -= 1
-        # Markers are ASCII, so the characters between them need not be put together.
-        text = "".join([signs.get(token) or tokenizer.token_bytes(token).decode("latin-1") for token in prompt[start:]])
-        last = b"".join([tokenizer.token_bytes(token, True) for token in prompt[-len(self._header) - 4 :]])
-        return text, not text or (header is not None and last.rstrip().endswith(self._header))
+        text = ""
+        for sign, run in groupby(prompt[start:], markers.signs.get):
+            pieces = [tokenizer.token_bytes(token) for token in run]
+            text += sign * len(pieces) if sign else b"".join(pieces).decode("utf-8", "replace")
+        if header is None:  # a raw prompt: all that matters is whether it leaves reasoning open
+            opened = text.rfind(markers.opening)
+            return text[opened:] if opened > text.rfind(markers.closing) else "", not text
+        # The header's part after its last control token is still in the text.
+        last = self._header.decode() if start == header else tokenizer.split_controls(self._header.decode())[-1]
+        if isinstance(last, str):
+            text = text.split(markers.signed(last), 1)[-1]
+        return text, not text.strip()
 
     def _choose_source(self, metadata: Mapping[str, Any], override: str | None) -> str | None:
         """Sets the source and its origin, and returns a note if they were inferred."""

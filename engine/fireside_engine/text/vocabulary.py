@@ -1,5 +1,6 @@
 """The tokenizer's part of a file's metadata, checked. It lives only while a Tokenizer is built."""
 
+from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from gguf import TokenType
 
 from fireside_engine.errors import ModelError
+from fireside_engine.files.word_patterns import PATTERNS_BY_NAME
 
 MAX_TOKEN_CHARACTERS = 4096  # the longest real tokens have a few hundred
 
@@ -26,24 +28,37 @@ def damaged(reason: str) -> ModelError:
     return ModelError(f"The model's tokenizer is damaged: {reason}.")
 
 
+def tokenizer_kind(metadata: Mapping[str, Any]) -> str:
+    """Refuses an unknown kind or pre-tokenizer. It is instant, so a header can be judged before any download."""
+    kind, name = (str(metadata.get(f"tokenizer.ggml.{key}", "")) for key in ("model", "pre"))
+    if kind in ("", "none", "no_vocab"):
+        raise ModelError("The model has no tokenizer, so it cannot read text.")
+    if kind not in ("gpt2", "llama", "gemma4"):
+        raise ModelError(f"The model has a tokenizer of the kind {kind[:80]!r}, which Fireside does not support.")
+    if kind == "gpt2" and name not in ("", "default", *PATTERNS_BY_NAME):
+        raise ModelError(f"The model uses the pre-tokenizer {name[:80]!r}, which Fireside does not know.")
+    return kind
+
+
 class Vocabulary:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self.metadata = metadata
-        self.kind: str = self.value("tokenizer.ggml.model", str, "none")
-        if self.kind in ("none", "no_vocab"):
-            raise ModelError("The model has no tokenizer, so it cannot read text.")
-        if self.kind not in ("gpt2", "llama", "gemma4"):
-            raise ModelError(f"The model has a tokenizer of the kind {self.kind!r}, which Fireside does not support.")
+        self.kind = tokenizer_kind(metadata)
         self.tokens = self.texts("tokenizer.ggml.tokens")
         if not self.tokens:
             raise damaged("it has no tokens")
         if max(map(len, self.tokens)) > MAX_TOKEN_CHARACTERS:
             raise damaged(f"a token is longer than {MAX_TOKEN_CHARACTERS} characters")
-        self.ids = {text: token for token, text in enumerate(self.tokens) if text}
-        if len(self.ids) + self.tokens.count("") < len(self.tokens):
+        self.mergeable = {text: token for token, text in enumerate(self.tokens) if text}
+        self.ids = ChainMap(self.mergeable)
+        if len(self.mergeable) + self.tokens.count("") < len(self.tokens):
             twice = next(text for token, text in enumerate(self.tokens) if text and self.ids[text] != token)
             raise damaged(f"the token {twice!r} occurs twice")
         self.types = self._types()
+        apart = self.of_type(TokenType.CONTROL, TokenType.UNUSED, TokenType.BYTE)  # merging never yields these
+        for text in apart:
+            del self.mergeable[text]
+        self.ids.maps.append(apart)
 
     def value(self, key: str, kind: type, default: Any) -> Any:
         if key not in self.metadata:
