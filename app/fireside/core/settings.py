@@ -187,6 +187,11 @@ class Settings:
             own = self._models.get(name, {})
             self._models[name] = {key: value for key, value in own.items() if SETTINGS[key].per_model}
 
+    def move_model(self, old: Path, new: Path) -> None:
+        if _key(old) in self._models:
+            self._models[_key(new)] = self._models.pop(_key(old))
+        self._separate = {_key(new) if name == _key(old) else name for name in self._separate}
+
     def presets(self) -> list[str]:
         return sorted(self._presets, key=str.casefold)
 

@@ -6,9 +6,19 @@ Text given to them stays text: none of it is read as HTML or as a keyboard mnemo
 import html
 from collections.abc import Callable
 
-from PySide6.QtCore import QMargins, QSize, Qt
-from PySide6.QtGui import QPainter, QPaintEvent
-from PySide6.QtWidgets import QBoxLayout, QFrame, QLabel, QLayout, QProgressBar, QPushButton, QSizePolicy, QWidget
+from PySide6.QtCore import QMargins, QPoint, QSize, Qt, QTimer
+from PySide6.QtGui import QAction, QGuiApplication, QPainter, QPaintEvent
+from PySide6.QtWidgets import (
+    QBoxLayout,
+    QFrame,
+    QLabel,
+    QLayout,
+    QMenu,
+    QProgressBar,
+    QPushButton,
+    QSizePolicy,
+    QWidget,
+)
 
 from fireside.ui import theme
 
@@ -87,6 +97,23 @@ class Button(QPushButton):
         super().setText(literal(text))
 
 
+class CopyButton(Button):
+    def __init__(self, source: Callable[[], str], role: str, name: str) -> None:
+        super().__init__(role=role)
+        self._source = source
+        self.setAccessibleName(name)
+        self._reset()
+        self.clicked.connect(self._copy)
+
+    def _copy(self) -> None:
+        QGuiApplication.clipboard().setText(self._source())
+        self.setText(self.tr("Copied"))
+        QTimer.singleShot(1200, self, self._reset)
+
+    def _reset(self) -> None:
+        self.setText(self.tr("Copy"))
+
+
 class ProgressBar(QProgressBar):
     def __init__(self, name: str = "") -> None:
         super().__init__()
@@ -105,6 +132,19 @@ class Card(QFrame):
     def __init__(self, role: str = "card", parent: QWidget | None = None) -> None:
         super().__init__(parent)
         set_role(self, role)
+
+
+def add_choice(menu: QMenu, name: str, checked: bool, chosen: Callable[[], object]) -> QAction:
+    action = menu.addAction(literal(name), chosen)
+    action.setCheckable(True)
+    action.setChecked(checked)
+    return action
+
+
+def show_menu(menu: QMenu, below: QWidget) -> None:
+    """Open a menu that was made for this one use."""
+    menu.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
+    menu.popup(below.mapToGlobal(QPoint(0, below.height() + 4)))
 
 
 def rule() -> QWidget:

@@ -1,0 +1,92 @@
+"""The text of files that the user attaches."""
+
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fireside.core.chats import Attachment
+
+LARGEST_FILE = 100_000_000  # bytes, and for an archive its unpacked size too
+LONGEST_TEXT = 2_000_000  # characters: about half a million tokens
+
+
+class DocumentError(Exception):
+    """Says, as a sentence for the user, why a file gives no text."""
+
+
+def read_document(path: Path) -> Attachment:
+    name = path.name.encode(errors="replace").decode()
+    try:
+        if not path.is_file():
+            raise DocumentError("it is not a file" if path.exists() else "it does not exist")
+        reader = {".pdf": _pdf, ".docx": _docx}.get(path.suffix.lower())
+        _limit(path.stat().st_size, LARGEST_FILE if reader else 4 * LONGEST_TEXT, "bytes")
+        text, origin = reader(path) if reader else decode(path.read_bytes())
+        _limit(len(text), LONGEST_TEXT, "characters")
+        if not text.strip():
+            raise DocumentError("it is empty")
+    except (DocumentError, OSError, UnicodeError) as error:
+        raise DocumentError(f"{name} cannot be attached: {getattr(error, 'strerror', None) or error}.") from error
+    return Attachment(name, text.replace("\r\n", "\n").replace("\r", "\n").strip("\n"), origin)
+
+
+def _limit(size: int, most: int, unit: str) -> None:
+    if size > most:
+        raise DocumentError(f"it has {size:,} {unit} or more, and the limit is {most:,}")
+
+
+def decode(data: bytes) -> tuple[str, str]:
+    """The text, and the name of the encoding that it was read in."""
+    import chardet
+
+    options: Any = {"max_bytes": len(data) or 1, "prefer_superset": False, "no_match_encoding": None}
+    encoding = chardet.detect(data, encoding_era=chardet.EncodingEra.MODERN_WEB, **options)["encoding"]
+    if encoding is None:
+        raise DocumentError("it is not text, PDF or DOCX")
+    return data.decode(encoding), encoding.upper()
+
+
+def _pdf(path: Path) -> tuple[str, str]:
+    import pypdfium2
+
+    pages, length = [], 0
+    try:
+        with pypdfium2.PdfDocument(path.read_bytes()) as document:
+            for page in document:
+                # PDFium writes U+FFFE for a hyphen at the end of a line.
+                pages.append(page.get_textpage().get_text_range().replace("\ufffe", "-").strip())
+                page.close()
+                _limit(length := length + len(pages[-1]), LONGEST_TEXT, "characters")
+    except pypdfium2.PdfiumError as error:
+        locked = error.err_code == pypdfium2.raw.FPDF_ERR_PASSWORD
+        raise DocumentError("it is locked with a password" if locked else "it is damaged, or not a PDF") from error
+    if not any(pages):
+        raise DocumentError("it has no text, so it is probably a scan. Run it through text recognition (OCR) first")
+    blank = f", {pages.count('')} without text" if "" in pages else ""
+    return "\n\n".join(filter(None, pages)), f"PDF, {len(pages)} page{'s' * (len(pages) != 1)}{blank}"
+
+
+def _docx(path: Path) -> tuple[str, str]:
+    import docx
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            _limit(sum(member.file_size for member in archive.infolist()), LARGEST_FILE, "bytes")
+        body = docx.Document(str(path)).element.body
+    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
+        raise DocumentError("it is locked with a password, damaged, or not a Word document") from error
+    return "\n".join(_lines(body)), "Word, without headers, footnotes and comments"
+
+
+def _lines(element: Any) -> Iterator[str]:
+    """Walks the XML, because the library's own paragraphs leave out tracked insertions and content controls."""
+    for child in element:
+        tag = str(child.tag).rpartition("}")[2]
+        if tag == "p":
+            runs = child.xpath(".//w:r[not(ancestor::w:moveFrom or ancestor::*[local-name()='Fallback'])]")
+            yield "".join(run.text for run in runs)
+        elif tag == "tr":
+            yield "\t".join(" ".join(_lines(cell)) for cell in child.xpath("w:tc | w:sdt"))
+        else:
+            yield from _lines(child)

@@ -1,0 +1,51 @@
+"""Markdown as models write it: CommonMark with tables and LaTeX. HTML, entities and images stay the text they are."""
+
+import functools
+import re
+
+from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock
+from markdown_it.rules_inline import StateInline
+from mdit_py_plugins.dollarmath.index import math_inline_dollar
+
+LONGEST_FORMULA = 2000
+_INLINE_MATHS = re.compile(rf"\\\((.{{1,{LONGEST_FORMULA}}}?)\\\)", re.DOTALL)
+_DISPLAY_ENDS = {"$$": "$$", "\\[": "\\]"}
+
+
+@functools.cache
+def parser() -> MarkdownIt:
+    # Without link definitions, no block depends on a later one, so finished blocks never change.
+    markdown = MarkdownIt("js-default", {"breaks": True}).disable(["image", "entity", "reference"])
+    dollars = math_inline_dollar(allow_space=False, allow_digits=False, allow_double=True)
+    markdown.inline.ruler.before("escape", "dollar_maths", dollars)
+    markdown.inline.ruler.before("escape", "bracket_maths", _bracket_maths)
+    markdown.block.ruler.before("fence", "display_maths", _display_maths, {"alt": ["paragraph"]})
+    for name in ("math_inline", "math_inline_double", "math_block"):
+        markdown.add_render_rule(name, lambda self, *rest: self.code_inline(*rest))
+    return markdown
+
+
+def _bracket_maths(state: StateInline, silent: bool) -> bool:
+    match = _INLINE_MATHS.match(state.src, state.pos, state.posMax)
+    if match:
+        if not silent:
+            state.push("math_inline", "math", 0).content = match[1]
+        state.pos = match.end()
+    return bool(match)
+
+
+def _display_maths(state: StateBlock, first: int, limit: int, silent: bool) -> bool:
+    start = state.bMarks[first] + state.tShift[first]
+    closing = _DISPLAY_ENDS.get(state.src[start : start + 2])
+    for line in range(first, min(limit, first + 60)) if closing else ():
+        body = state.src[start + 2 : state.eMarks[line]].rstrip()
+        if state.isEmpty(line) or not closing or closing in body[:-2]:
+            break
+        if body.endswith(closing):
+            if not silent:
+                token = state.push("math_block", "math", 0)
+                token.content = state.getLines(first, line + 1, state.blkIndent, False).strip()[2:-2].strip()
+                token.map, state.line = [first, line + 1], line + 1
+            return True
+    return False

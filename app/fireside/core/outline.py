@@ -1,0 +1,239 @@
+"""Growing Markdown as a flat list of styled blocks that know where in the source they came from."""
+
+import enum
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple, Protocol
+
+from markdown_it.token import Token
+from pygments import token as syntax
+from pygments.lexer import Lexer
+
+from fireside.core.markdown import parser
+
+# Characters that a text document would take for structure. Each becomes one character, so that offsets hold.
+_STRUCTURAL = str.maketrans({"\r": " ", "\u2029": "\u2028", "\ufdd0": "\ufffd", "\ufdd1": "\ufffd", "\ufffc": "\ufffd"})
+_INKS = (
+    (syntax.Comment.Preproc, "keyword"),
+    (syntax.Comment, "muted"),
+    (syntax.Keyword, "keyword"),
+    (syntax.Operator.Word, "keyword"),
+    (syntax.String, "string"),
+    (syntax.Number, "number"),
+    (syntax.Name.Function, "function"),
+    (syntax.Name.Class, "function"),
+    (syntax.Name.Builtin, "function"),
+    (syntax.Name.Tag, "function"),
+    (syntax.Name.Decorator, "number"),
+    (syntax.Name.Attribute, "number"),
+    (syntax.Generic.Inserted, "string"),
+    (syntax.Generic.Deleted, "bad"),
+)
+_OPEN_CODE_LINES = 12  # at least this many of a growing code block's last lines are highlighted again
+
+
+class Style(enum.IntFlag):
+    NONE = 0
+    BOLD = enum.auto()
+    ITALIC = enum.auto()
+    STRUCK = enum.auto()
+    CODE = enum.auto()
+    LINK = enum.auto()
+    MATHS = enum.auto()
+
+
+_STYLES = {"strong": Style.BOLD, "em": Style.ITALIC, "s": Style.STRUCK, "link": Style.LINK}
+
+
+class Run(NamedTuple):
+    text: str
+    offset: int  # of its text in the source
+    style: Style = Style.NONE
+    detail: str = ""  # a link's address, or the name of a colour in code
+
+
+class Block(NamedTuple):
+    """A code block is a "language" block and then one "code" block a line. A table is one "cell" block a cell."""
+
+    kind: Literal["text", "plain", "heading", "language", "code", "rule", "cell", "maths"]
+    runs: tuple[Run, ...] = ()
+    level: int = 0  # of a heading
+    indent: int = 0
+    quoted: bool = False
+    marker: str = ""  # of the list item that it opens
+    cell: tuple[int, int, int, str] = (0, 0, 0, "")  # row, column, columns, alignment
+
+    @property
+    def text(self) -> str:
+        return "".join(run.text for run in self.runs)
+
+
+class Supplies(Protocol):
+    """What takes a while to make. Both raise LookupError until it is there."""
+
+    def lexer(self, language: str) -> Lexer | None: ...
+    def can_draw(self, formula: str, display: bool) -> bool: ...
+
+
+def plain_blocks(source: str) -> list[Block]:
+    lines = source.translate(_STRUCTURAL).split("\n")
+    offsets = itertools.accumulate((len(line) + 1 for line in lines), initial=0)
+    return [Block("plain", (Run(line, offset),)) for line, offset in zip(lines, offsets)]
+
+
+class Outline:
+    """Feed it ever longer versions of one source. Only the part that can still change is parsed again."""
+
+    def __init__(self, supplies: Supplies) -> None:
+        self._supplies = supplies
+        self.blocks: list[Block] = []
+        self.waiting = False  # something was not supplied yet: feed the source again when it is
+        self._frozen_blocks = 0
+        self._frozen_offset = 0
+        self._fence = ""  # the opening line of the code block in which the frozen part ends
+
+    def feed(self, source: str) -> int:
+        """Returns the index of the first block that may have changed."""
+        first = self._frozen_blocks
+        self._text = self._fence + source[self._frozen_offset :].translate(_STRUCTURAL)
+        self._shift = self._frozen_offset - len(self._fence)
+        self._lines = list(itertools.accumulate((len(line) + 1 for line in self._text.split("\n")), initial=0))
+        self._cursor, self.waiting = 0, False
+        self._restart: tuple[int, int, str] | None = None
+        del self.blocks[first:]
+        self._walk(parser().parse(self._text))
+        if self._restart and not self.waiting:
+            self._frozen_blocks, self._frozen_offset, self._fence = self._restart
+        return first
+
+    def _may_restart(self, line: int, fence: str = "") -> None:
+        # What a line belongs to is settled once it and the next are whole (the next may make it a table's head).
+        if line + 3 < len(self._lines) and (line or not self._fence):
+            self._restart = (len(self.blocks), self._lines[line] + self._shift, fence)
+
+    def _walk(self, tokens: Sequence[Token]) -> None:
+        place = Block("text")
+        quotes = row = column = columns = 0
+        for index, token in enumerate(tokens):
+            kind = token.type
+            if token.map and token.nesting >= 0:
+                self._cursor = max(self._cursor, self._lines[token.map[0]])
+                if token.level == 0 or (kind == "list_item_open" and token.level == 1):
+                    self._may_restart(token.map[0])
+            if kind in ("list_item_open", "list_item_close"):
+                if place.marker:  # an item with nothing of its own
+                    self.blocks.append(place)
+                marker = f"{token.info}{token.markup}" if token.info else "•"
+                place = place._replace(indent=place.indent + token.nesting, marker=marker if token.nesting > 0 else "")
+                self._find(marker if token.info and token.nesting > 0 else "")
+            elif kind in ("blockquote_open", "blockquote_close"):
+                quotes += token.nesting
+                place = place._replace(quoted=quotes > 0)
+            elif kind == "table_open":
+                row, columns = -1, sum(1 for _ in itertools.takewhile(_in_row, tokens[index + 3 :])) // 3
+            elif kind == "tr_open":
+                row, column = row + 1, 0
+            elif kind in ("inline", "fence", "code_block", "hr", "math_block"):
+                opener = tokens[index - 1] if kind == "inline" else token
+                if place.marker and opener.type not in ("paragraph_open", "heading_open"):
+                    self.blocks.append(place)
+                    place = place._replace(marker="")
+                if opener.type in ("th_open", "td_open"):
+                    cell = (row, column, columns, str(opener.attrGet("style") or "").rpartition(":")[2])
+                    self.blocks.append(place._replace(kind="cell", runs=tuple(self._runs(token)), cell=cell))
+                    column += 1
+                else:
+                    self._leaf(token, opener, place)
+                place = place._replace(marker="")
+
+    def _leaf(self, token: Token, opener: Token, place: Block) -> None:
+        if opener.type == "heading_open":
+            self.blocks.append(place._replace(kind="heading", level=int(opener.tag[1]), runs=tuple(self._runs(token))))
+        elif token.type == "inline":
+            self.blocks.append(place._replace(runs=tuple(self._runs(token))))
+        elif token.type == "math_block":
+            self.blocks.append(place._replace(kind="maths", runs=(self._formula(token.content, True),)))
+        elif token.type == "hr":
+            self.blocks.append(place._replace(kind="rule"))
+        else:
+            self._code(token, place)
+
+    def _find(self, text: str) -> int:
+        """The source offset of the next occurrence, looked for nearby."""
+        found = self._text.find(text, self._cursor, self._cursor + len(text) + 2000)
+        if found < 0:
+            return self._cursor + self._shift
+        self._cursor = found + len(text)
+        return found + self._shift
+
+    def _runs(self, inline: Token) -> Iterator[Run]:
+        style, address = Style.NONE, ""
+        for token in inline.children or ():
+            name = token.type.rpartition("_")[0]
+            if token.nesting and name in _STYLES:
+                style = style | _STYLES[name] if token.nesting > 0 else style & ~_STYLES[name]
+                if name == "link":
+                    address = str(token.attrGet("href") or "")
+                    self._find(")" if token.nesting < 0 and token.markup != "autolink" else "")
+            elif token.type in ("softbreak", "hardbreak"):
+                yield Run("\u2028", self._find("\n"), style, address)
+            elif token.type.startswith("math"):
+                yield self._formula(token.content, False)
+            elif token.content:
+                own = style | Style.CODE if token.type == "code_inline" else style
+                yield Run(token.content, self._find(token.content), own, address)
+
+    def _formula(self, formula: str, display: bool) -> Run:
+        try:
+            drawable = self._supplies.can_draw(formula, display)
+        except LookupError:
+            drawable, self.waiting = False, True
+        offset = self._find(formula)
+        return Run(formula, offset, Style.MATHS) if drawable else Run(formula.replace("\n", " "), offset, Style.CODE)
+
+    def _code(self, token: Token, place: Block) -> None:
+        assert token.map
+        first = token.map[0] + (token.type == "fence")
+        language = next(iter(token.info.split()), "")
+        if not (self._fence and token.map[0] == 0):
+            self.blocks.append(place._replace(kind="language", runs=(Run(language, self._find(language)),)))
+        try:
+            lexer = self._supplies.lexer(language.lower()) if language else None
+        except LookupError:
+            lexer, self.waiting = None, True
+        lines = list(_highlight(token.content.removesuffix("\n"), lexer))
+        fence = self._text[self._lines[first - 1] : self._lines[first]] if token.type == "fence" else ""
+        for number, (pieces, fresh) in enumerate(lines):
+            line = min(first + number, len(self._lines) - 2)
+            if fence and token.level == 0 and fresh and 0 < number < len(lines) - _OPEN_CODE_LINES:
+                self._may_restart(line, fence)
+            offset = self._lines[line + 1] - 1 - sum(len(text) for text, _ in pieces) + self._shift
+            runs = []
+            for text, ink in pieces or [("", "")]:
+                runs.append(Run(text, offset, Style.NONE, ink))
+                offset += len(text)
+            self.blocks.append(place._replace(kind="code", runs=tuple(runs)))
+
+
+def _in_row(token: Token) -> bool:
+    return token.type != "tr_close"
+
+
+def _highlight(code: str, lexer: Lexer | None) -> Iterator[tuple[list[tuple[str, str]], bool]]:
+    """Each line as (text, colour) pieces, and whether a lexer could start afresh at it."""
+    pieces: list[tuple[str, str]] = []
+    fresh, previous = True, ""
+    tokens = list(lexer.get_tokens_unprocessed(code + "\n")) if lexer else []
+    if "".join(text for _, _, text in tokens) != code + "\n":  # colours are never worth a character
+        tokens = [(0, syntax.Text, code + "\n")]
+    for _, kind, text in tokens:
+        ink = next((name for family, name in _INKS if kind in family), "")
+        for index, part in enumerate(text.split("\n")):
+            if index:
+                yield pieces, fresh and not previous[:1].isspace()
+                pieces, fresh, previous = [], not ink or kind in syntax.Comment.Single, ""
+            if part and pieces and (pieces[-1][1] == ink or part.isspace()):
+                pieces[-1] = (pieces[-1][0] + part, pieces[-1][1])
+            elif part:
+                pieces.append((part, ink))
+            previous = previous or part

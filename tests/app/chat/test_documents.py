@@ -1,0 +1,83 @@
+import docx
+import pytest
+from PySide6.QtGui import QPainter, QPdfWriter
+
+from fireside.core import documents
+from fireside.core.documents import DocumentError, read_document
+
+WESTERN = "Name;Preis\nMüller’s café;12,50 €\nStraße – größer;7\n"
+TEXTS = {
+    "utf-8": "猫🙂é\nplain",
+    "utf-8-sig": "猫🙂é\nplain",
+    "utf-16": WESTERN,
+    "utf-16-be": WESTERN,
+    "cp1252": WESTERN,
+    "cp1251": "Привет! Это письмо о погоде в Москве и о наших планах на выходные.\n",
+    "shift_jis": "こんにちは。今日は天気がとても良いので、散歩に行きましょう。\n",
+}
+
+
+def write_pdf(path, *pages):
+    writer = QPdfWriter(str(path))
+    with QPainter(writer) as painter:
+        for number, text in enumerate(pages):
+            if number:
+                writer.newPage()
+            painter.drawText(400, 400, text) if text else painter.drawEllipse(400, 400, 900, 900)
+    return path
+
+
+@pytest.mark.parametrize("encoding", TEXTS)
+def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding):
+    path = tmp_path / "notes & più (1).CSV"
+    path.write_bytes(TEXTS[encoding].replace("\n", "\r\n").encode(encoding))
+    attachment = read_document(path)
+    assert (attachment.name, attachment.text) == (path.name, TEXTS[encoding].strip())
+
+
+def test_a_pdf_gives_its_text_and_owns_up_to_pages_without_any(qapp, tmp_path):
+    attachment = read_document(write_pdf(tmp_path / "a.PDF", "Rent", "", "Café"))
+    assert attachment.text.split() == ["Rent", "Café"]
+    assert attachment.origin == "PDF, 3 pages, 1 without text"
+
+
+def test_a_scan_and_a_locked_pdf_are_named_as_such(qapp, tmp_path):
+    with pytest.raises(DocumentError, match=r"scan\.pdf cannot be attached: .* probably a scan"):
+        read_document(write_pdf(tmp_path / "scan.pdf", ""))
+    locked = write_pdf(tmp_path / "locked.pdf", "Secret")
+    lock = b"/Encrypt << /Filter /Standard /V 1 /R 2 /P -4 /O <%s> /U <%s> >> /Root" % (b"11" * 32, b"22" * 32)
+    locked.write_bytes(lock.join(locked.read_bytes().rsplit(b"/Root", 1)))
+    with pytest.raises(DocumentError, match="locked with a password"):
+        read_document(locked)
+
+
+def test_a_word_document_keeps_its_order_tables_and_tracked_insertions(tmp_path):
+    document = docx.Document()
+    paragraph = document.add_paragraph("Pay ")
+    inserted = docx.oxml.OxmlElement("w:ins")
+    inserted.append(paragraph.add_run("nothing").element)
+    paragraph._p.append(inserted)
+    for cell, text in zip(document.add_table(1, 2).rows[0].cells, ("Rent", "900")):
+        cell.text = text
+    document.add_paragraph("Signed")
+    document.save(tmp_path / "a.docx")
+    assert read_document(tmp_path / "a.docx").text == "Pay nothing\nRent\t900\nSigned"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reason"),
+    [
+        ("a.txt", b" \r\n", "empty"),
+        ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(range(256)), "not text"),
+        ("a.pdf", b"%PDF-1.4 cut", "damaged"),
+        ("a.docx", b"\xd0\xcf\x11\xe0", "password"),
+        ("a.log", b"x" * 401, "limit is 400"),
+        ("gone.txt", None, "does not exist"),
+    ],
+)
+def test_a_refusal_names_the_file_and_the_cause(tmp_path, monkeypatch, name, content, reason):
+    monkeypatch.setattr(documents, "LONGEST_TEXT", 400)
+    if content:
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(DocumentError, match=f"{name} cannot be attached: .*{reason}"):
+        read_document(tmp_path / name)

@@ -1,0 +1,158 @@
+import random
+
+import pytest
+from PySide6.QtCore import QObject, Qt
+from PySide6.QtGui import QDesktopServices, QGuiApplication, QTextCursor
+
+from fireside.services.supplies import SupplyService
+from fireside.ui import theme
+from fireside.ui.transcript.text import TextView
+
+PARTS = [
+    "# Title",
+    "Setext\n------",
+    "Plain **bold** and *it* with `code`, a [link](https://example.org/x) and 🙂 猫\nnext line",
+    "- one\n- two\n  - nested `x`\n\n  more\n- three",
+    "1. first\n\n2. second\n   ```python\n   x = 1\n\n   y = 2\n   ```\n10. tenth",
+    "```python\n" + "".join(f'def f{n}(a):\n    """Doc."""\n    return a + {n}\n\n' for n in range(9)) + "```",
+    "```\n\nbare\n\n```",
+    "| a | b |\n|---|--:|\n| 1 | **2** |\n| | x |\n| 3 | 4 |",
+    "> quoted\n>\n> - item",
+    "---",
+    "    indented",
+    "Costs $5 and $10, and $x^2$ or \\(y_1\\).",
+    "$$\n\\frac{a}{b}\n- c\n$$",
+]
+
+
+@pytest.fixture
+def show(qtbot):
+    theme.apply_theme("dark")
+    owner = QObject()
+    supplies = SupplyService(owner)
+
+    def show(source):
+        view = TextView(supplies, 15, "Reply")
+        qtbot.addWidget(view)
+        view.resize(600, 100)
+        view.show()
+        view.set_source(source)
+        qtbot.waitUntil(lambda: view.complete, timeout=60_000)
+        return view
+
+    yield show
+    assert supplies.background.close(30)
+
+
+def select(view, first, last):
+    cursor = view.document().find(first)
+    end = view.document().find(last, cursor.selectionStart()).selectionEnd()
+    cursor.setPosition(cursor.selectionStart())
+    cursor.setPosition(end, QTextCursor.MoveMode.KeepAnchor)
+    view.setTextCursor(cursor)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_streamed_reply_looks_like_one_shown_at_once(qtbot, show, seed):
+    chance = random.Random(seed)
+    source = "".join(part + chance.choice(["\n", "\n\n", "\n\n"]) for part in chance.choices(PARTS, k=7))
+    whole, streamed, end = show(source), show(""), 0
+    while end < len(source):
+        end += chance.choice([1, 2, 3, 9, 40])
+        streamed.set_source(source[:end])
+    qtbot.waitUntil(lambda: streamed.complete, timeout=60_000)
+    assert streamed.builder.blocks == whole.builder.blocks
+    assert streamed.toPlainText() == whole.toPlainText()
+    assert streamed.builder.starts == whole.builder.starts
+    assert streamed.document().size() == whole.document().size()
+    for run in (run for block in whole.builder.blocks for run in block.runs if not {"\u2028", "\n"} & set(run.text)):
+        assert source[run.offset : run.offset + len(run.text)] == run.text
+
+
+@pytest.mark.parametrize(
+    "text", ["<waves> List<int> & max_row_id", "&amp; &lt; <b>x</b> <!-- y -->", "From $5 to $10", "[1]: a note"]
+)
+def test_every_character_shows(show, text):
+    assert show(text).toPlainText() == text
+
+
+def test_an_image_link_loads_nothing(show, tmp_path):
+    picture = tmp_path / "secret.png"
+    theme.icon("fireside").pixmap(64).save(str(picture))
+    view = show(f'![a]({picture}) ![b]({picture.as_uri()}) <img src="{picture}"> ![c](http://127.0.0.1:9/c.png)')
+    assert "\ufffc" not in view.document().toRawText()
+    assert not any(each.isImageFormat() for each in view.document().allFormats())
+
+
+def test_only_web_and_mail_links_open(qtbot, show, monkeypatch):
+    opened = []
+    monkeypatch.setattr(QDesktopServices, "openUrl", lambda url: opened.append(url.toString()))
+    view = show("[web](https://example.org/) [program](ms-msdt:x) [local](/etc/passwd)")
+    for word in ("web", "program", "local"):
+        cursor = view.document().find(word)
+        cursor.setPosition(cursor.selectionStart() + 1)
+        qtbot.mouseClick(view.viewport(), Qt.MouseButton.LeftButton, pos=view.cursorRect(cursor).center())
+    assert opened == ["https://example.org/"]
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "copied"),
+    [
+        ("ay", "bold", "ay 🙂 **bold**"),
+        ("bold", "bold", "bold"),
+        ("bold", "and", "**bold** and"),
+        ("one", "two", "- one\n- `two`"),
+        ("if", "pass", "if x:\n    pass"),
+    ],
+)
+def test_copy_gives_the_source(show, first, last, copied):
+    view = show("Say 🙂 **bold** and more\n\n- one\n- `two`\n\n```python\nif x:\n    pass\n```\nEnd")
+    select(view, first, last)
+    view.copy()
+    assert QGuiApplication.clipboard().text() == copied
+    view.selectAll()
+    view.copy()
+    assert QGuiApplication.clipboard().text() == view.source
+
+
+def test_code_is_highlighted_and_has_its_own_copy_button(qtbot, show):
+    view = show("Text\n\n```python\ndef f():\n\treturn '<b>'\n```")
+    assert view.document().find("def").charFormat().foreground().color().name() == theme.DARK.keyword
+    view.grab()
+    (button,) = view.viewport().children()
+    qtbot.mouseClick(button, Qt.MouseButton.LeftButton)
+    assert QGuiApplication.clipboard().text() == "def f():\n\treturn '<b>'"
+
+
+def test_a_selection_holds_while_its_own_paragraph_grows(show):
+    view = show("Alpha beta gam")
+    select(view, "beta", "beta")
+    for more in ("ma", " **del", "ta** e", "\n\n- next"):
+        view.set_source(view.source + more)
+        assert view.textCursor().selectedText() == "beta"
+
+
+def test_maths_is_typeset_and_bad_maths_stays_readable(show):
+    view = show("So $x^2$ and\n\\[\n\\frac{1}{2}\n\\]\nbut $\\frac{1$")
+    assert view.document().toRawText() == "So \ufffc and\u2029\ufffc\u2029but \\frac{1"
+
+
+def test_hebrew_runs_right_to_left_and_its_code_left_to_right(show):
+    view = show("שלום עולם\n\n```\nשלום = 1\n```")
+    prose, code = view.document().firstBlock(), view.document().lastBlock()
+    assert view.cursorRect(QTextCursor(prose)).x() > view.width() / 2 > view.cursorRect(QTextCursor(code)).x()
+    assert code.textDirection() == Qt.LayoutDirection.LeftToRight
+
+
+@pytest.mark.parametrize("colours", [theme.DARK, theme.LIGHT])
+def test_text_meets_wcag_aa_on_every_fill(colours):
+    def luminance(name):
+        channels = [value / 255 for value in bytes.fromhex(getattr(colours, name)[1:])]
+        linear = [c / 12.92 if c <= 0.04045 else ((c + 0.055) / 1.055) ** 2.4 for c in channels]
+        return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2] + 0.05
+
+    inks = ("text", "muted", "accent_text", "good", "bad", "keyword", "function", "string", "number")
+    pairs = [(ink, fill) for ink in inks for fill in ("page", "side", "raised", "hover", "sunken", "popup", "bad_fill")]
+    for pair in (*pairs, ("on_accent", "accent"), ("on_accent", "accent_hover"), ("text", "selection")):
+        low, high = sorted(map(luminance, pair))
+        assert high / low >= 4.5, pair

@@ -1,0 +1,127 @@
+import dataclasses
+import sqlite3
+
+import pytest
+
+from fireside.core.chats import Attachment, Chat, Draft, Message, Record, Token, title_for
+from fireside.core.store import FORMAT, Store, StoreError
+
+
+@pytest.fixture
+def store(fireside_home):
+    store = Store(fireside_home / "chats.sqlite")
+    yield store
+    store.close()
+
+
+def say(store, chat, text, parent=None, **fields):
+    return store.add(Message("user", text, chat_id=chat.id, parent_id=parent and parent.id, **fields))
+
+
+def test_a_reply_keeps_its_tokens_prompt_and_record_and_is_marked_if_the_app_died(store):
+    chat = store.add_chat(Chat(title="One"))
+    question = say(store, chat, "Why?", attachments=(Attachment("a.txt", "猫", "UTF-8"),))
+    reply = store.add(Message("assistant", state="streaming", chat_id=chat.id, parent_id=question.id))
+    tokens = [Token(7, -0.5, 0, 3, 0, True, [[7, -0.5, "Bec"]]), Token(9, -0.1, 3, 7, 0, True, [])]
+    reply = dataclasses.replace(
+        reply, text="Because", record=Record("m.gguf", settings={"seed": 2**64 - 1}, special=[])
+    )
+    store.set_prompt(reply.id, [1, 262_143])
+    store.update(reply, tokens[:1], 0)
+    store.update(reply, tokens[1:], 1)
+    store.set_draft(chat.id, Draft("And?", question.attachments))
+    store.close()
+
+    again = Store(store.path)
+    assert again.tree(chat.id).path() == [question, dataclasses.replace(reply, state="interrupted")]
+    assert (again.tokens(reply.id), again.prompt(reply.id)) == (tokens, [1, 262_143])
+    assert again.draft(chat.id) == Draft("And?", question.attachments)
+    assert [hit.message_id for hit in again.search("because")] == [reply.id]
+    again.close()
+
+
+def test_each_branch_remembers_its_own_choices(store):
+    chat = store.add_chat(Chat())
+    first = say(store, chat, "first")
+    early, _late = say(store, chat, "early", first), say(store, chat, "late", first)
+    store.choose(early)
+    say(store, chat, "second")
+    assert [message.text for message in store.tree(chat.id).path()] == ["second"]
+    store.choose(first)
+    assert [message.text for message in store.tree(chat.id).path()] == ["first", "early"]
+
+
+@pytest.mark.parametrize(
+    ("query", "found"),
+    [
+        ("sourd", [0]),
+        ("CAFE bread", [0]),
+        ("天气", [1]),
+        ("气天", []),
+        ("タワー", [2]),
+        ("猫", [2]),
+        ('max_row_id"', [3]),
+        ("List<int>", [3]),
+        ("NOT", [3]),
+        ('" * ( ^', []),
+        ("bread OR 天气", []),
+    ],
+)
+def test_search_takes_any_typed_text_in_any_script(store, query, found):
+    chat = store.add_chat(Chat())
+    texts = ["Sourdough bread at the café", "今天天气很好", "東京タワーと猫", "List<int> is not max_row_id"]
+    ids = [say(store, chat, text).id for text in texts]
+    assert [hit.message_id for hit in store.search(query)] == [ids[index] for index in found]
+
+
+def test_a_deleted_chat_leaves_no_trace_in_any_file(store, fireside_home):
+    kept, doomed = store.add_chat(Chat(title="Kept")), store.add_chat(Chat(title="xylophonetitle"))
+    for number in range(120):
+        say(store, kept, f"ordinary words {number}")
+        say(store, doomed, f"quetzalcoatl {number}", attachments=(Attachment("f", "zanzibarfile " * 500),))
+    store.set_draft(doomed.id, Draft("jabberwockdraft"))
+    store.set_messages_deleted([say(store, kept, "vermilionsecret").id], True)
+    store.set_chat_deleted(doomed.id, True)
+    assert store.search("quetzalcoatl") == store.search("vermilionsecret") == []
+    secrets = [b"ylophonetitle", b"uetzalcoatl", b"anzibarfile", b"abberwockdraft", b"ermilionsecret"]
+
+    def traces():
+        stored = b"".join(path.read_bytes() for path in fireside_home.iterdir())
+        return [secret for secret in secrets if secret in stored]
+
+    assert traces() == secrets
+    next(store.purge())  # cut short, as by a crash
+    list(store.purge())
+    assert traces() == []
+    assert len(store.search("ordinary", 500)) == 120
+
+
+def test_a_damaged_store_is_set_aside_and_reported(fireside_home):
+    path = fireside_home / "chats.sqlite"
+    path.write_bytes(b"not a database" * 100)
+    store = Store(path)
+    (moved,) = fireside_home.glob("chats-damaged-*.sqlite")
+    assert moved.read_bytes() == b"not a database" * 100
+    assert str(moved) in store.problem
+    assert store.add_chat(Chat()).id == 1
+    store.close()
+
+
+def test_a_newer_store_is_left_untouched(fireside_home):
+    path = fireside_home / "chats.sqlite"
+    database = sqlite3.connect(path)
+    database.executescript(f"CREATE TABLE future (x); PRAGMA user_version = {FORMAT + 1}")
+    database.close()
+    before = path.read_bytes()
+    with pytest.raises(StoreError, match="newer Fireside"):
+        Store(path)
+    assert path.read_bytes() == before
+    assert list(fireside_home.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("text", "title"),
+    [("  Hello\nworld", "Hello"), ("word " * 30, "word " * 11 + "word…"), ("猫" * 90, "猫" * 59 + "…"), ("", "a.pdf")],
+)
+def test_titles(text, title):
+    assert title_for(Message("user", text, attachments=(Attachment("a.pdf", "x"),))) == title
