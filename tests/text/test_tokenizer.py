@@ -77,6 +77,12 @@ def test_long_words_merge_as_if_in_one_piece(seed):
         assert [tokens[token] for token in tokenizer.encode(text)] == merge_by_the_book(text, scores)
 
 
+def test_a_very_long_word_of_runs_agrees_with_the_tokenizers_library(conformance):
+    metadata, chance = read_header(conformance / "tokenizers/gpt-2.gguf").metadata, random.Random(0)
+    text = "".join(chance.choice("-=*#") * chance.randrange(1, 600) for _ in range(100))
+    assert Tokenizer(metadata).encode(text) == library_tokenizer(metadata, WORD_PATTERNS[0]).encode(text).ids
+
+
 def test_gemma4_merges_by_its_list_and_always_adds_bos():
     merges = ["e r", "i v", "iv er"]  # "▁r" has the best score, but is not listed
     tokenizer = Tokenizer(sentence_piece(model="gemma4", merges=merges, add_bos_token=False))

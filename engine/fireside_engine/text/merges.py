@@ -6,7 +6,7 @@ takes 16 bytes a merge, where hash maps of strings take over ten times that for 
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -15,6 +15,7 @@ _NEVER = np.iinfo(np.int32).max
 _CELLS = 1 << 17  # symbols that are merged together
 _STRIDE, _OVERLAP = 224, 32  # of the windows in which a long word is merged
 _WINDOW = _STRIDE + _OVERLAP
+_STRETCH = 16 * _STRIDE
 
 Merged = tuple[list[int], list[int]]  # symbols, and the offset of each in its word
 
@@ -37,20 +38,34 @@ class Merger:
     def merge(self, words: Iterable[str]) -> dict[str, list[int]]:
         """The symbols of each of these words, none of which is empty."""
         words = list(words)
-        windows = {word[at : at + _WINDOW] for word in words for at in range(0, max(len(word) - _OVERLAP, 1), _STRIDE)}
         known: dict[str, Merged] = {}
+        self._learn({w[at : at + _WINDOW] for w in words for at in range(0, max(len(w) - _OVERLAP, 1), _STRIDE)}, known)
+        merged = {word: known[word][0] for word in words if len(word) <= _WINDOW}
+        long = [word for word in words if len(word) > _WINDOW]
+        # A join asks for one window at a time, and one row costs nearly as much as a hundred. So the stretches of a
+        # very long word are joined first, side by side, only to learn the windows that the whole will ask for.
+        stretches = {w[at : at + 2 * _STRETCH] for w in long for at in range(0, len(w) - _STRETCH, _STRETCH)}
+        for joins in (
+            [self._join_windows(stretch, known, {}) for stretch in stretches],
+            [self._join_windows(word, known, merged) for word in long],
+        ):
+            while waiting := {join: window for join in joins if (window := next(join, None))}:
+                self._learn(set(waiting.values()), known)
+                joins = list(waiting)
+        return merged
+
+    def _learn(self, windows: set[str], known: dict[str, Merged]) -> None:
         waiting = sorted(windows, key=len)
-        while waiting:  # longest first, with words of a similar length
+        while waiting:  # longest first, with windows of a similar length
             width = len(waiting[-1])
-            first = max(len(waiting) - _CELLS // width, 0)
+            first = max(len(waiting) - _CELLS // width - 1, 0)
             if (len(waiting) - first) * width > _CELLS // 16:
                 first = max(first, bisect_left(waiting, width // 2, key=len))
             known.update(zip(waiting[first:], self._merge_rows(waiting[first:])))
             del waiting[first:]
-        return {word: known[word][0] if len(word) <= _WINDOW else self._join_windows(word, known) for word in words}
 
-    def _join_windows(self, word: str, known: dict[str, Merged]) -> list[int]:
-        """Join overlapping windows at a token that both have in the same place.
+    def _join_windows(self, word: str, known: dict[str, Merged], merged: dict[str, list[int]]) -> Iterator[str]:
+        """Join overlapping windows at a token that both have in the same place. Yields those that are not yet known.
 
         This is exact: a sequence is the merge of its text if every two neighbours in it are the merge of theirs, and
         here every two neighbours come from one window.
@@ -65,7 +80,7 @@ class Merger:
                 start, end = offsets[max(len(offsets) - back, 0)], reached + _WINDOW
             window = word[start:end]
             if window not in known:
-                known[window] = self._merge_rows([window])[0]
+                yield window
             new_symbols, new_offsets = known[window]
             back = 2 * back + 2
             for new, offset in enumerate(new_offsets):
@@ -76,7 +91,7 @@ class Merger:
                     symbols[old:], offsets[old:] = new_symbols[new:], [start + at for at in new_offsets[new:]]
                     reached, back = end, 0
                     break
-        return symbols
+        merged[word] = symbols
 
     def _look_up(self, left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rank and the result of each pair. A symbol of -1 merges with nothing."""
