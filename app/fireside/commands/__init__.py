@@ -1,0 +1,1 @@
+"""The subcommands. Each module has `add_arguments(parser)` and `execute(options)`, and its docstring is its help."""

@@ -1,0 +1,57 @@
+"""List the models on this computer, other apps' included."""
+
+import argparse
+import json
+
+from fireside.commands import terminal
+from fireside.core.models import figures
+from fireside.core.models.library import Entry, Library
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print a JSON array")
+
+
+def execute(options: argparse.Namespace) -> None:
+    library = Library()
+    entries = library.scan()
+    if library.problem:
+        terminal.note(library.problem)
+    if options.json:
+        terminal.write(json.dumps([_plain(entry) for entry in entries], indent=2) + "\n")
+        return
+    if not entries:
+        terminal.note("No models yet. Try: fireside pull HuggingFaceTB/SmolLM2-360M-Instruct")
+    rows = [
+        (
+            entry.name,
+            entry.info.family,
+            entry.info.quantisation,
+            figures.size(entry.size),
+            f"{entry.info.trained_context:,}",
+            figures.day(entry.last_used) if entry.last_used else "never",
+            str(entry.path),
+        )
+        for entry in entries
+        if entry.info
+    ]
+    if rows:
+        heading = ("NAME", "FAMILY", "QUANT", "SIZE", "CONTEXT", "LAST USED", "PATH")
+        terminal.write(terminal.table([heading, *rows], right=(3, 4)))
+    if unusable := [(entry.name, str(entry.problem), str(entry.path)) for entry in entries if not entry.info]:
+        terminal.write("\n" * bool(rows) + terminal.table([("CANNOT RUN", "WHY", "PATH"), *unusable]))
+
+
+def _plain(entry: Entry) -> dict[str, object]:
+    described = {
+        key: getattr(entry.info, key, None) for key in ("family", "quantisation", "parameters", "trained_context")
+    }
+    return {
+        "name": entry.name,
+        "path": str(entry.path),
+        "source": entry.source,
+        "bytes": entry.size,
+        "last_used": entry.last_used,
+        "problem": entry.problem,
+        **described,
+    }

@@ -1,0 +1,49 @@
+"""Download a model from Hugging Face, or go on with an interrupted download."""
+
+import argparse
+import threading
+
+from fireside.commands import terminal
+from fireside.core.models import figures
+from fireside.core.models.library import Library
+from fireside.core.models.orders import Order
+from fireside.core.models.transfer import Transfer
+from fireside.core.models.verdict import free_memory, inspect_offer, memory_words, plan
+from fireside_engine import expected_speed
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("repository", metavar="REPO[:QUANT]", help="owner/name, or an address on Hugging Face")
+    parser.add_argument("--check", action="store_true", help="say whether and how well it runs, and download nothing")
+
+
+def execute(options: argparse.Namespace) -> None:
+    from fireside.core.models.hub import Hub
+
+    hub, models, never = Hub(), Library().folder, threading.Event()
+    reference = hub.reference(options.repository)
+    repository = hub.repository(reference.repository, reference.revision)
+    offer = repository.choose(reference.choice, free_memory())
+    if options.check:
+        info = inspect_offer(hub, repository, offer, never)
+        rows = [
+            ("Model", f"{offer.name}, {figures.size(offer.size)} to download"),
+            ("Runs", f"Yes: {info.family}, {figures.amount(info.parameters)} parameters"),
+            ("Memory", memory_words(plan(info))),
+            ("Speed", f"About {figures.rate(expected_speed(info))} tokens a second"),
+            ("Choices", ", ".join(each.quantisation for each in repository.offers)),
+        ]
+        terminal.write(terminal.table(rows))
+        return
+
+    order = Order.of(repository, offer, paused=True)  # so the window does not take it up unasked
+    order.save(models)
+    try:
+        with terminal.Status() as status:
+            path = Transfer(hub, order, models, lambda progress: status.show(f"{offer.name} · {progress}"), never).run()
+    except KeyboardInterrupt:
+        terminal.note("Stopped. The same command goes on from here.")
+        raise
+    finally:
+        order.discard_if_empty(models)
+    terminal.write(f"{terminal.one_line(str(path))}\n")

@@ -1,0 +1,224 @@
+"""Answer one prompt or piped input, or chat in the terminal."""
+
+import argparse
+import queue
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from fireside.commands import terminal
+from fireside.core import documents, settings
+from fireside.core.fitting import Fitter
+from fireside.core.models.errors import ModelsError
+from fireside.core.models.library import Library
+from fireside_engine import ContextOverflow, Engine, Event, Failure, Piece, Reading, Reply, TemplateError
+
+MAX_INPUT_BYTES = 16 << 20  # about four million tokens
+_BLOCK = '"""'
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a GGUF file, or a name from `fireside list`")
+    parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="piped input is added after it")
+    parser.add_argument(
+        "--raw", action="store_true", help="complete the text as it is: no template, control tokens read"
+    )
+    parser.add_argument("--template-file", type=Path, metavar="FILE", help="read --template from a file")
+    parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help="end the reply here; repeatable")
+    parser.add_argument("--stats", action="store_true", help="after each reply, print its speed and seed")
+    group = parser.add_argument_group("settings", "Each overrides, for this run, the value saved by the window.")
+    for setting in settings.MODEL_SETTINGS:
+        how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+        if setting.kind is not bool:
+            shape = "|".join(setting.choices) or {int: "N", float: "X", str: "TEXT"}[setting.kind]
+            how = {"type": _argument(setting.parse), "metavar": shape}
+        group.add_argument(setting.flag, default=argparse.SUPPRESS, help=setting.help.replace("%", "%%"), **how)
+
+
+def _argument(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    def checked(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return checked
+
+
+def execute(options: argparse.Namespace) -> None:
+    library, saved = Library(), settings.Settings()
+    path = library.find(options.model)
+    given = {key: value for key, value in vars(options).items() if key in settings.SETTINGS}
+    if options.template_file:
+        if "template" in given:
+            raise ModelsError("Give --template or --template-file, not both.")
+        with options.template_file.open("rb") as file:
+            given["template"] = _text(file, str(options.template_file))
+    if options.raw and given.keys() & {"template", "system_prompt"}:
+        raise ModelsError("--raw sends the text as it is, so it takes neither a template nor a system prompt.")
+    if "template" in given and "{" not in given["template"]:
+        raise ModelsError("That template is not Jinja source. To read one from a file, use --template-file.")
+    values = saved.values(path) | given
+
+    interactive = options.prompt is None and bool(sys.stdin and sys.stdin.isatty())
+    piped = _text(sys.stdin.buffer, "The piped input") if sys.stdin and not sys.stdin.isatty() else ""
+    prompt = ("" if options.raw else "\n\n").join(filter(None, (options.prompt, piped)))
+    if not interactive and not (prompt if options.raw else prompt.strip()):
+        raise ModelsError("The prompt is empty. Give one after the model's name, or pipe it in.")
+    if saved.problem:
+        terminal.note(saved.problem)
+
+    with terminal.Status() as status:
+        engine = Engine(path, progress=status.progress, **settings.engine_arguments(values))
+    with engine:
+        library.mark_used(path)
+        session = _Session(engine, values, options)
+        if interactive:
+            session.converse()
+        else:
+            session.answer(prompt)
+
+
+def _text(source: Any, name: str) -> str:
+    data = source.read(MAX_INPUT_BYTES + 1)
+    if len(data) > MAX_INPUT_BYTES:
+        raise ModelsError(f"{name} is larger than {MAX_INPUT_BYTES >> 20} MB.")
+    try:
+        text, encoding = documents.decode(data) if data else ("", "ASCII")
+    except (documents.DocumentError, UnicodeDecodeError):
+        raise ModelsError(f"{name} is not text.") from None
+    if not encoding.startswith(("ASCII", "UTF")):
+        terminal.note(f"{name} is not Unicode, and was read as {encoding}.")
+    return text.replace("\r\n", "\n")
+
+
+class _Session:
+    def __init__(self, engine: Engine, values: settings.Values, options: argparse.Namespace) -> None:
+        self.engine, self.values, self.options = engine, values, options
+        self.fitter = Fitter(engine.template, engine.tokenizer, engine.context_size)
+        self.today = date.today()
+        self.messages: list[dict[str, str]] = []
+        self.dropped = 0
+
+    def converse(self) -> None:
+        with suppress(ImportError):  # line editing; Windows's console has its own
+            import readline  # noqa: F401
+        terminal.note(f"{self.engine.info.name} · Ctrl+C stops a reply · /clear forgets the chat · /bye leaves")
+        while (text := _read_message()) not in (None, "/bye"):
+            if text == "/clear":
+                self.messages, self.dropped = [], 0
+            elif text:
+                try:
+                    self.answer(text)
+                except (ContextOverflow, TemplateError, ModelsError) as error:
+                    terminal.note(str(error))
+                except KeyboardInterrupt:
+                    terminal.note("Stopped.")
+                terminal.aside("\n")
+
+    def answer(self, text: str) -> None:
+        """A reply that is stopped stays in the chat, as far as it came."""
+        question = {"role": "user", "content": text}
+        said: list[str] = []
+        try:
+            reply = self._generate(self._prompt(question), said)
+        except ContextOverflow as error:
+            raise ModelsError(f"{error} Shorten it, or raise --context-size.") from error
+        finally:
+            if answer := "".join(said):
+                self.messages += [question, {"role": "assistant", "content": answer}]
+                terminal.write("" if answer.endswith("\n") else "\n")
+        if reply.finish == "length" and len(reply.tokens) != self.values["max_tokens"]:
+            terminal.note(f"The reply was cut off: the context of {self.engine.context_size:,} tokens is full.")
+        if self.options.stats:
+            terminal.note(
+                f"{reply.prompt_tokens} prompt tokens ({reply.cached_tokens} cached) · {len(reply.tokens)} tokens · "
+                f"{reply.tokens_per_second:.1f} tok/s · first in {reply.first_token_seconds:.2f} s · seed {reply.seed}"
+            )
+
+    def _prompt(self, question: dict[str, str]) -> list[int]:
+        if self.options.raw:
+            return self.engine.completion_prompt(question["content"])
+        fit = self.fitter.fit(self.values["system_prompt"], [*self.messages, question], date=self.today)
+        if not self.messages:
+            for note in self.engine.template.notes:
+                terminal.note(note)
+        if fit.dropped > self.dropped:
+            terminal.note(f"The context is full: the model no longer sees the first {fit.dropped} messages.")
+        self.dropped = fit.dropped
+        return fit.prompt
+
+    def _generate(self, prompt: Sequence[int], said: list[str]) -> Reply:
+        """Steps run on their own thread, because Python hears Ctrl+C only between calls, and a step can be long."""
+        request = settings.request(self.values, self.engine.info.sampling, prompt)
+        request_id = self.engine.submit(replace(request, stop=self.options.stop))
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+
+        def step() -> None:
+            try:
+                while self.engine.busy:
+                    for event in self.engine.step():
+                        events.put(event)
+            except Exception as error:
+                events.put(Failure(request_id, error))
+
+        worker = threading.Thread(target=step, daemon=True)
+        worker.start()
+        try:
+            return _show(events, said)
+        except BaseException:
+            self.engine.cancel(request_id)
+            raise
+        finally:
+            worker.join()
+
+
+def _show(events: "queue.SimpleQueue[Event]", said: list[str]) -> Reply:
+    """The answer goes to standard output and into `said`; reasoning goes to standard error."""
+    thinking = False
+    with terminal.Status() as status:
+        while True:
+            try:
+                event = events.get(timeout=0.1)  # on Windows, Ctrl+C does not end a wait
+            except queue.Empty:
+                continue
+            if isinstance(event, Failure):
+                raise event.error
+            if isinstance(event, Reading):
+                if not said and not thinking:
+                    status.progress("Reading", event.done / event.total)
+                continue
+            status.clear()
+            if isinstance(event, Piece) and event.reasoning:
+                terminal.aside(event.reasoning)
+                thinking = True
+            if thinking and (isinstance(event, Reply) or event.text):
+                terminal.aside("\n\n")
+                thinking = False
+            if isinstance(event, Reply):
+                return event
+            said.append(event.text)
+            terminal.write(event.text)
+
+
+def _read_message() -> str | None:
+    """One line, or all between two marks of three quotes. None at the end of input."""
+    try:
+        text = input("> ").strip()
+        if text.startswith(_BLOCK):
+            lines = [text.removeprefix(_BLOCK)]
+            while not lines[-1].rstrip().endswith(_BLOCK):
+                lines.append(input(". "))
+            text = "\n".join(lines).rstrip().removesuffix(_BLOCK).strip("\n")
+    except EOFError:
+        terminal.aside("\n")
+        return None
+    except KeyboardInterrupt:
+        terminal.aside("\n")
+        raise
+    return text

@@ -1,0 +1,1 @@
+"""Finding, judging, downloading and keeping models. Only `hub` imports huggingface_hub, and only on demand."""

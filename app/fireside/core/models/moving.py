@@ -1,0 +1,107 @@
+"""Moving the models folder. At every moment each model is whole in one place, and the library lists it."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from threading import Event
+
+from fireside.core.models import inspections, orders, places
+from fireside.core.models.errors import ModelsError
+from fireside.core.models.library import OWN, Library
+from fireside.core.models.transfer import require_space
+from fireside_engine import Cancelled
+
+SUBFOLDER = "Fireside models"
+
+
+def move_models(
+    library: Library,
+    chosen: Path,
+    progress: Callable[[float], None],
+    moved: Callable[[Path, Path], None],
+    cancel: Event,
+) -> Path:
+    """Move into `chosen`, or into a folder made there if it holds other files, which Delete must never reach.
+
+    `moved` hears each model's old and new path. No download may be running.
+    """
+    chosen, sources = chosen.absolute(), library.own_folders()
+    occupied = chosen.is_dir() and any(not entry.name.startswith(".") for entry in chosen.iterdir())
+    target = chosen / SUBFOLDER if occupied and chosen not in sources and chosen.name != SUBFOLDER else chosen
+    sources = [source for source in sources if source.resolve() != target.resolve()]
+    if any(target.resolve().is_relative_to(source.resolve()) for source in sources):
+        raise ModelsError("The new folder cannot be inside the present one.")
+    target.mkdir(parents=True, exist_ok=True)
+
+    groups: list[dict[Path, Path]] = []  # old and new paths of one model's shards, or of one unfinished download
+    for source in sources:
+        models = dict.fromkeys(each.path for each in places.in_folder(source, OWN) if library.owns(each.path))
+        for files in (
+            *(inspections.shards(path) for path in models),
+            *(list(order.staging(source).rglob("*")) for order in orders.saved_orders(source)),
+        ):
+            groups.append({file: target / file.relative_to(source) for file in files if file.is_file()})
+    if taken := [new for group in groups for new in group.values() if new.exists()]:
+        raise ModelsError(f"{taken[0]} is in the way. Move it, or choose another folder.")
+    sizes = {old: old.stat() for group in groups for old in group}
+    copied = sum(status.st_size for status in sizes.values() if status.st_dev != target.stat().st_dev)
+    require_space(target, copied, "Moving the models")
+
+    with library.editing() as record:
+        record.folder, record.former_folders = str(target), list(map(str, sources))
+    total, done = max(1, sum(status.st_size for status in sizes.values())), 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        if cancel.is_set():
+            raise Cancelled("The move was stopped.")
+        done += count
+        progress(done / total)
+
+    for group in filter(None, groups):
+        _move_group(group, target / orders.STAGING / "moving", advance)
+        old, new = next(iter(group.items()))
+        library.prune(old.parent)
+        if orders.STAGING not in new.relative_to(target).parts:
+            with library.editing() as record:
+                if str(old) in record.last_used:
+                    record.last_used[str(new)] = record.last_used.pop(str(old))
+                record.added_files = [file for file in record.added_files if file != str(old)]
+            moved(old, new)
+    with library.editing() as record:
+        record.former_folders = []
+    return target
+
+
+def _move_group(group: dict[Path, Path], scratch: Path, advance: Callable[[int], None]) -> None:
+    """The originals go last, and only if every copy is in place."""
+    scratch.mkdir(parents=True, exist_ok=True)
+    placed = []
+    try:
+        for index, old in enumerate(group):
+            _duplicate(old, scratch / str(index), advance)
+        for index, new in enumerate(group.values()):
+            new.parent.mkdir(parents=True, exist_ok=True)
+            placed.append((scratch / str(index)).rename(new))
+        for old in group:
+            old.unlink()
+            placed.clear()
+    finally:
+        for new in placed:
+            new.unlink()
+        orders.remove(scratch)
+
+
+def _duplicate(old: Path, new: Path, advance: Callable[[int], None]) -> None:
+    """A second name for the same bytes where the file system allows it; else a copy, which can be stopped."""
+    new.unlink(missing_ok=True)
+    with suppress(OSError):
+        os.link(old.resolve(), new)
+        advance(new.stat().st_size)
+        return
+    with old.open("rb") as source, new.open("wb") as output:
+        while chunk := source.read(1 << 22):
+            advance(output.write(chunk))
+        output.flush()
+        os.fsync(output.fileno())

@@ -1,0 +1,99 @@
+"""The loader's own inspector, run on a model that is still on the Hub."""
+
+import json
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from pathlib import PurePosixPath
+from threading import Event
+from typing import TYPE_CHECKING
+
+import psutil
+
+from fireside.core.models import figures
+from fireside.core.models.repository import Offer, RemoteFile, Repository
+from fireside_engine import (
+    Cancelled,
+    Header,
+    MemoryPlan,
+    ModelError,
+    ModelInfo,
+    converted_header,
+    inspect_headers,
+    parse_header,
+    plan_memory,
+)
+
+if TYPE_CHECKING:
+    from fireside.core.models.hub import Hub
+
+_FIRST_RANGE = 1 << 18  # holds the header of a later shard
+_LONGEST_RANGE = 1 << 21
+
+
+def inspect_offer(hub: "Hub", repository: Repository, offer: Offer, cancel: Event) -> ModelInfo:
+    """Raises the ModelError that loading would, after fetching the headers and at most 2 MB more of each file."""
+    if offer.missing:
+        raise ModelError(f"{repository.name} lacks {', '.join(offer.missing)}, so this model is incomplete.")
+    if offer.converted:
+        headers = [converted_header(_config(hub, repository, offer), offer.quantisation)]
+    else:
+        headers = [_header(hub, repository, file, cancel) for file in offer.files]
+    return inspect_headers(headers, PurePosixPath(offer.path).name)
+
+
+def free_memory() -> int:
+    """What a model could have. This process's own share counts: a plan includes it, and a loaded model makes way."""
+    return psutil.virtual_memory().available + psutil.Process().memory_info().rss
+
+
+def plan(info: ModelInfo, context_size: int | None = None) -> MemoryPlan:
+    return replace(plan_memory(info, context_size), available=free_memory())
+
+
+def memory_words(planned: MemoryPlan) -> str:
+    needed, free = figures.size(planned.total), figures.size(planned.available)
+    words = f"Uses {needed} of {free} free" if planned.fits else f"Needs {needed}, and only {free} is free"
+    return f"{words}, with a context of {planned.context_size:,} tokens"
+
+
+def _config(hub: "Hub", repository: Repository, offer: Offer) -> dict:
+    text = hub.read_text(repository, next(file for file in offer.files if file.path == "config.json"))
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ModelError(f"The config.json of {repository.name} is damaged.") from error
+
+
+def _header(hub: "Hub", repository: Repository, file: RemoteFile, cancel: Event) -> Header:
+    with closing(_RangeReader(hub, repository, file, cancel)) as reader:
+        return parse_header(reader, file.size, PurePosixPath(file.path).name)
+
+
+class _RangeReader:
+    """A remote file, read forwards in ranges that grow: a header's length is known only once it has been read."""
+
+    def __init__(self, hub: "Hub", repository: Repository, file: RemoteFile, cancel: Event) -> None:
+        def chunks() -> Iterator[bytes]:
+            start = 0
+            while start < file.size:
+                end = min(file.size, start + min(max(start, _FIRST_RANGE), _LONGEST_RANGE))
+                with hub.open(repository, file, start, end) as (ranged, body):
+                    position = start if ranged else 0
+                    for chunk in body:
+                        if fresh := chunk[max(0, start - position) :]:
+                            yield fresh
+                        position += len(chunk)
+                if position <= start:
+                    return
+                start = position
+
+        self._chunks = chunks()
+        self._cancel = cancel
+        self.close = self._chunks.close  # type: ignore[attr-defined]
+
+    def read(self, size: int, /) -> bytes:
+        """Whatever comes next, be it more or less than `size`: the parser keeps it all."""
+        if self._cancel.is_set():
+            raise Cancelled("The check was cancelled.")
+        return next(self._chunks, b"")

@@ -1,0 +1,1 @@
+"""The model picker, and the sidebar's download card."""

@@ -1,0 +1,295 @@
+"""One Hub repository: the verdict on the chosen file, the other files, and the model card."""
+
+from collections.abc import Callable
+from threading import Event
+
+from PySide6.QtCore import QEvent, Qt
+from PySide6.QtWidgets import QLineEdit, QStackedWidget, QTextBrowser, QWidget
+
+from fireside.core.models import figures
+from fireside.core.models.cards import card_html
+from fireside.core.models.downloads import Download
+from fireside.core.models.errors import ModelsError
+from fireside.core.models.orders import Order
+from fireside.core.models.repository import Offer, Reference, Repository
+from fireside.core.models.verdict import free_memory, inspect_offer
+from fireside.services.models import ModelService
+from fireside.ui import theme
+from fireside.ui.models.choices import Choices
+from fireside.ui.models.parts import Notice, Page, Tag, joined, open_link, prose, show_text
+from fireside.ui.models.verdict import VerdictCard
+from fireside.ui.widgets import Button, Label, column, row, set_tip
+from fireside_engine import ModelError, ModelInfo
+
+TITLES = {
+    "offline": "No connection",
+    "server": "Hugging Face has a problem",
+    "busy": "Too many requests",
+    "token": "Needs an access token",
+    "access": "Needs permission",
+    "missing": "Not found",
+}
+
+
+def title(error: ModelsError) -> str:
+    return TITLES.get(error.cause, "That did not work")
+
+
+class RepositoryView(QStackedWidget):
+    def __init__(self, service: ModelService) -> None:
+        super().__init__()
+        self._service = service
+        self._listing, self._checking, self._reading = service.lane(), service.lane(), service.lane()
+        self.repository: Repository | None = None
+        self.offer: Offer | None = None
+        self._failure: ModelsError | None = None  # of the check itself, which says nothing about the model
+        self._verdicts: dict[Offer, ModelInfo | ModelError] = {}
+        self.notice, self._page = Notice(), Page()
+        self.name, self._facts = prose(role="title"), prose(role="muted")
+        self.text_only, self._gated = Tag("Text only"), Tag("Gated")
+        set_tip(self.text_only, "This model can see images, but Fireside gives it text only.")
+        self.action = Button(role="primary", clicked=self._act)
+        self.token = TokenForm(service, lambda: self._choose(self.offer))
+        self.verdict = VerdictCard(service, self.action, self.token)
+        self._choices_note, self._choices_place = prose(role="small"), column()
+        self.choices: Choices | None = None
+        self.card = CardText()
+        web = Button("Open on Hugging Face", "link", self._open_page)
+        facts = row(self.text_only, self._gated, self._facts, spacing=8)
+        self._page.fill(
+            column(
+                self.name,
+                facts,
+                6,
+                self.verdict,
+                16,
+                Label("Quantisation", "section"),
+                self._choices_note,
+                4,
+                self._choices_place,
+                12,
+                row(Label("Model card", "section"), None, web),
+                self.card,
+                None,
+                spacing=6,
+            )
+        )
+        self.addWidget(self.notice)
+        self.addWidget(self._page)
+        service.downloadsChanged.connect(self._show_action)
+        service.libraryChanged.connect(self._show_action)
+
+    @property
+    def order(self) -> Order | None:
+        return self.repository and self.offer and Order.of(self.repository, self.offer)
+
+    def clear(self) -> None:
+        self.repository = self.offer = None
+        for lane in (self._listing, self._checking, self._reading):
+            lane.cancel()
+
+    def say(self, heading: str, words: str) -> None:
+        self.notice.say(heading, words)
+        self.setCurrentWidget(self.notice)
+
+    def open(self, reference: Reference) -> None:
+        self.clear()
+        self.say("", f"Opening {reference.repository}…")
+        self._listing.run(
+            lambda _: self._service.hub().repository(reference.repository, reference.revision),
+            lambda repository: self.show_repository(repository, reference.choice),
+            lambda error: self.notice.say(title(error), str(error), "Try again", lambda: self.open(reference)),
+        )
+
+    def show_repository(self, repository: Repository, choice: str | None) -> None:
+        self.clear()
+        memory = free_memory()
+        try:
+            recommended = repository.choose(None, memory)
+        except ModelsError as error:
+            self.say("Nothing to run here", str(error))
+            return
+        converted = f"Downloads as {figures.size(recommended.size)} of safetensors, and is converted on this computer."
+        note = converted if recommended.converted else "Fewer bits are smaller and faster, and lose a little quality."
+        try:
+            selected = repository.choose(choice, memory)
+        except ModelsError:
+            selected, note = recommended, f"No single file matches {choice}, so the best pick is chosen."
+        self.repository, self._verdicts = repository, {}
+        self._describe(repository)
+        self._choices_note.setText(note)
+        if self.choices:
+            self.choices.hide()
+            self.choices.deleteLater()
+        owned = [offer for offer in repository.offers if self._owned(Order.of(repository, offer))]
+        self.choices = Choices(repository.offers, selected, recommended, owned, memory)
+        self.choices.chosen.connect(self._choose)
+        self._choices_place.addWidget(self.choices)
+        self._choose(selected)
+        self._page.verticalScrollBar().setValue(0)
+        self.setCurrentWidget(self._page)
+
+    def _describe(self, repository: Repository) -> None:
+        summary, (owner, name) = repository.summary, repository.name.split("/")
+        self.name.setText(name)
+        self._facts.setText(
+            joined(
+                owner,
+                f"{summary.licence} licence" if summary.licence else "No licence stated",
+                f"{figures.amount(summary.downloads)} downloads",
+                f"{figures.amount(summary.likes)} likes",
+            )
+        )
+        self.text_only.setVisible(repository.sees_images)
+        self._gated.setVisible(summary.gated)
+        self._read_card(repository)
+
+    def _read_card(self, repository: Repository) -> None:
+        self.card.show_html("" if repository.card else "This repository has no model card.")
+        if card := repository.card:
+            self._reading.run(
+                lambda _: card_html(self._service.hub().read_text(repository, card)),
+                self.card.show_html,
+                lambda _: self.card.show_html("The model card could not be fetched."),
+            )
+
+    def _choose(self, offer: Offer | None) -> None:
+        if not (repository := self.repository) or not offer:
+            return
+        self.offer, self._failure = offer, None
+        self.token.hide()
+        self._checking.cancel()
+        if offer in self._verdicts:
+            self._judge(self._verdicts[offer])
+            return
+        self.verdict.say("Checking…", "Reading the start of the file", blanks=True)
+        self._show_action()
+
+        def check(cancel: Event) -> tuple[ModelInfo | ModelError]:
+            try:
+                return (inspect_offer(self._service.hub(), repository, offer, cancel),)
+            except ModelError as refusal:
+                return (refusal,)
+
+        self._checking.run(check, lambda result: self._judge(self._verdicts.setdefault(offer, *result)), self._fail)
+
+    def _judge(self, result: ModelInfo | ModelError) -> None:
+        if isinstance(result, ModelError):
+            self.verdict.say("Does not run in Fireside", str(result), "bad", blanks=True)
+        else:
+            self.verdict.judge(result)
+        self._show_action()
+
+    def _fail(self, error: ModelsError) -> None:
+        self._failure = error
+        self.verdict.say(title(error), str(error), "warning")
+        if error.cause in ("token", "access") and self.repository:
+            self.token.ask(self.repository.name)
+        self._show_action()
+
+    def _owned(self, order: Order) -> bool:
+        target = self._service.target(order)
+        return any(entry.path == target and entry.info for entry in self._service.entries())
+
+    def _download(self, order: Order) -> Download | None:
+        return next((each for each in self._service.downloads() if each.order.key == order.key), None)
+
+    def _show_action(self) -> None:
+        if not (order := self.order):
+            return
+        download, enabled = self._download(order), True
+        if self._owned(order):
+            text = "Chat"
+        elif download and download.active:
+            text, enabled = "Downloading" if download.state == "running" else "In the queue", False
+        elif self._failure:
+            text = "Try again"
+        else:
+            resumable = download and download.state != "done" and download.progress.fraction
+            text, enabled = "Resume" if resumable else f"Download {figures.size(order.size)}", bool(self.verdict.info)
+        self.action.setText(text)
+        self.action.setEnabled(enabled)
+
+    def _act(self) -> None:
+        if not (order := self.order):
+            return
+        if self.verdict.info and self.verdict.chosen_context:
+            self._service.contextChosen.emit(self._service.target(order), self.verdict.chosen_context)
+        if self._owned(order):
+            self._service.choose(self._service.target(order))
+        elif self._failure:
+            self._choose(self.offer)
+        else:
+            self._service.download(order)
+
+    def _open_page(self) -> None:
+        if self.repository:
+            open_link(self._service.hub().page(self.repository.name))
+
+
+class TokenForm(QWidget):
+    """The three steps to a gated model."""
+
+    def __init__(self, service: ModelService, accepted: Callable[[], object]) -> None:
+        super().__init__()
+        self._service, self._accepted, self._lane, self._repository = service, accepted, service.lane(), ""
+        self.field = QLineEdit(echoMode=QLineEdit.EchoMode.Password, placeholderText="Paste the token: hf_…")
+        self.field.setAccessibleName("Access token")
+        self.field.returnPressed.connect(self._save)
+        self.problem = prose(role="error")
+        terms = Button("1. Accept the terms", "", lambda: open_link(service.hub().page(self._repository)))
+        make = Button("2. Make a read token", "", lambda: open_link(service.hub().page("settings/tokens")))
+        kept = prose("It is kept where other Hugging Face tools keep it, and is sent only to Hugging Face.", "small")
+        entry = row(self.field, Button("3. Save the token", "", self._save))
+        self.setLayout(column(row(terms, make, None), entry, self.problem, kept, margins=(0, 6, 0, 0)))
+
+    def ask(self, repository: str) -> None:
+        self._repository = repository
+        self.problem.hide()
+        self.show()
+
+    def _save(self) -> None:
+        token = self.field.text()
+        self._lane.run(
+            lambda _: self._service.hub().sign_in(token), self._saved, lambda error: show_text(self.problem, str(error))
+        )
+
+    def _saved(self, _: None) -> None:
+        self.field.clear()
+        self._accepted()
+
+
+class CardText(QTextBrowser):
+    """As tall as its text, so that the page scrolls as one."""
+
+    def __init__(self) -> None:
+        super().__init__(openLinks=False)
+        self._html = ""
+        self.setAccessibleName("Model card")
+        self.setFocusPolicy(Qt.FocusPolicy.ClickFocus)
+        self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+        self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+        self.document().setDocumentMargin(0)
+        self.document().setIndentWidth(22)
+        self.anchorClicked.connect(lambda address: open_link(address.toString()))
+        self.document().documentLayout().documentSizeChanged.connect(self._fit)
+
+    def _fit(self) -> None:
+        self.setFixedHeight(round(self.document().size().height()) + 8)
+
+    def show_html(self, html: str) -> None:
+        self._html, colours = html, theme.colours()
+        self.document().setDefaultStyleSheet(
+            f"a {{ color: {colours.accent_text}; text-decoration: none }}"
+            "h4 { margin-top: 18px; margin-bottom: 4px; font-weight: 600 }"
+            "p, li { line-height: 125% } p { margin-top: 6px; margin-bottom: 6px }"
+            f"pre, code {{ font-family: '{theme.code_font(12).family()}'; font-size: 12px; color: {colours.muted} }}"
+            "pre { white-space: pre-wrap } table { border-collapse: collapse; margin-top: 6px }"
+            f"td, th {{ border: 1px solid {colours.line}; padding: 4px 8px; font-size: 12px }}"
+        )
+        self.setHtml(html)
+
+    def changeEvent(self, event: QEvent) -> None:
+        super().changeEvent(event)
+        if event.type() == QEvent.Type.StyleChange and self._html:
+            self.show_html(self._html)

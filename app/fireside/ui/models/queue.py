@@ -1,0 +1,79 @@
+"""The downloads, along the foot of the picker."""
+
+from PySide6.QtWidgets import QScrollArea, QWidget
+
+from fireside.core.models.downloads import Download
+from fireside.services.models import ModelService
+from fireside.ui.models.parts import holding, prose, show_text
+from fireside.ui.models.tray import next_step, take_next_step
+from fireside.ui.widgets import Button, Card, ElidedLabel, Label, ProgressBar, column, row, rule
+
+MAX_HEIGHT = 210
+
+
+class QueuePanel(Card):
+    def __init__(self, service: ModelService) -> None:
+        super().__init__("page")
+        self._service = service
+        self.rows: dict[str, DownloadRow] = {}
+        self._column = column(spacing=14, margins=(24, 14, 24, 16))
+        self._scroll = QScrollArea(widgetResizable=True)
+        self._scroll.setWidget(holding(self._column))
+        self.setLayout(column(rule(), self._scroll, spacing=0))
+        service.downloadsChanged.connect(self.refresh)
+
+    def refresh(self) -> None:
+        downloads = {download.order.key: download for download in self._service.downloads()}
+        for key in self.rows.keys() - downloads.keys():
+            self._column.removeWidget(gone := self.rows.pop(key))
+            gone.hide()
+            gone.deleteLater()
+        for key, download in downloads.items():
+            if key not in self.rows:
+                self.rows[key] = DownloadRow(self._service)
+                self._column.addWidget(self.rows[key])
+                self.rows[key].show()
+            self.rows[key].show_download(download)
+        self._column.invalidate()
+        self.setFixedHeight(
+            min(
+                MAX_HEIGHT,
+                self._column.totalHeightForWidth(self.width())
+                if self._column.hasHeightForWidth()
+                else self._column.sizeHint().height(),
+            )
+            + 1
+        )
+        self.setVisible(bool(downloads))
+
+
+class DownloadRow(QWidget):
+    def __init__(self, service: ModelService) -> None:
+        super().__init__()
+        self._download: Download | None = None
+        self.name, self.status, self.problem = ElidedLabel(role="strong"), Label(role="small"), prose(role="error")
+        self.bar = ProgressBar("Download")
+        self.step = Button(clicked=lambda: self._download and take_next_step(service, self._download))
+        self.step.setMinimumWidth(92)
+        self.cancel = Button("", "quiet", lambda: self._download and service.remove_download(self._download.order))
+        self.cancel.setMinimumWidth(66)
+        body = column(row(self.name, None, self.status), self.bar, self.problem, spacing=6)
+        layout = row(body, 12, self.step, self.cancel, spacing=4)
+        layout.setStretch(0, 1)
+        self.setLayout(layout)
+
+    def show_download(self, download: Download) -> None:
+        self._download, progress = download, download.progress
+        self.name.setText(download.order.name)
+        statuses = {
+            "running": str(progress),
+            "waiting": "In the queue",
+            "paused": f"Paused · {progress.amounts}",
+            "failed": f"Stopped · {progress.amounts}",
+            "done": "Verified and ready",
+        }
+        self.status.setText(statuses[download.state])
+        self.bar.set_fraction(progress.fraction)
+        show_text(self.problem, str(download.error or ""))
+        self.step.setText(next_step(download))
+        self.cancel.setText("Dismiss" if download.state == "done" else "Cancel")

@@ -1,0 +1,147 @@
+"""First run: a few models that suit this computer, each one click from a chat. Showing them needs no network."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from PySide6.QtCore import Signal
+from PySide6.QtGui import QResizeEvent
+from PySide6.QtWidgets import QGridLayout
+
+from fireside.core.models import catalogue, figures
+from fireside.core.models.catalogue import Starter
+from fireside.core.models.errors import ModelsError
+from fireside.core.models.orders import Order
+from fireside.core.models.repository import Reference
+from fireside.core.models.verdict import free_memory
+from fireside.services.models import ModelService
+from fireside.ui.models.parts import PICKER_WIDTH, Page, holding, prose, show_text
+from fireside.ui.widgets import Button, Card, Label, column, row
+from fireside_engine import supported_families
+
+Action = Callable[[], object]
+CARD_WIDTH = 250  # the least
+
+
+class StartersView(Page):
+    opened = Signal(object)  # Reference
+
+    def __init__(self, service: ModelService, browse: Action, open_file: Action, show_own: Action) -> None:
+        super().__init__()
+        memory = free_memory()
+        choices = catalogue.suitable(supported_families(), memory)
+        best = catalogue.best(choices)
+        self.cards = [StarterCard(service, starter, starter is best, self.opened.emit) for starter in choices]
+        self._grid = QGridLayout()
+        self._grid.setSpacing(12)
+        self._grid.setContentsMargins(0, 0, 0, 0)
+        words = (
+            f"These suit this computer, which has {figures.size(memory)} of memory free. "
+            "Once downloaded, a model works offline, and your chats never leave the computer."
+        )
+        self._service, self.own = service, Button(clicked=show_own)
+        others = row(
+            self.own, Button("Browse all models", "", browse), Button("Open a GGUF file…", "", open_file), None
+        )
+        heading = column(Label("Choose a model", "title"), prose(words, "muted"), spacing=6)
+        self.fill(column(heading, holding(self._grid), others, None, spacing=20, margins=(0, 28, 0, 0)), PICKER_WIDTH)
+        self._across = 0
+        self._arrange(1)
+        service.libraryChanged.connect(self._count)
+        self._count()
+
+    def _count(self) -> None:
+        count = sum(bool(entry.info) for entry in self._service.entries())
+        self.own.setText(f"Use one of your {count} models" if count > 1 else "Use the model you have")
+        self.own.setVisible(bool(count))
+
+    def _arrange(self, across: int) -> None:
+        if across != self._across:
+            self._across = across
+            for index, card in enumerate(self.cards):
+                self._grid.removeWidget(card)
+                self._grid.addWidget(card, index // across, index % across)
+                self._grid.setColumnStretch(index, index < across)
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        room = (self.width() - 36) // (CARD_WIDTH + 12)
+        self._arrange(len(self.cards) if room >= len(self.cards) else 2 if room >= 2 else 1)
+        super().resizeEvent(event)
+
+
+class StarterCard(Card):
+    def __init__(
+        self, service: ModelService, starter: Starter, best: bool, opened: Callable[[Reference], object]
+    ) -> None:
+        super().__init__("outline")
+        self._service, self.starter, self._lane = service, starter, service.lane()
+        self._asking, self._error = False, ""
+        self.problem = prose(role="error")
+        self.action = Button(role="primary" if best else "", clicked=self._act)
+        details = Button("Details", "quiet", lambda: opened(Reference(starter.repository, starter.quantisation)))
+        details.setAccessibleName(f"Details of {starter.title}")
+        remark = "Best for this computer" if best else "" if catalogue.is_quick(starter) else "Slower here"
+        self.setLayout(
+            column(
+                row(Label(starter.tier, "section"), None, Label(remark, "warning" if best else "small")),
+                4,
+                Label(starter.title, "heading"),
+                Label(f"{starter.gigabytes:.1f} GB download", "small"),
+                6,
+                prose(starter.words, "muted"),
+                self.problem,
+                None,
+                12,
+                row(self.action, None, details, spacing=0),
+                spacing=2,
+                margins=(16, 16, 14, 16),
+            )
+        )
+        service.downloadsChanged.connect(self._refresh)
+        service.libraryChanged.connect(self._refresh)
+        self._refresh()
+
+    def _owned(self) -> Path | None:
+        marker = f"/{self.starter.repository}/"
+        return next(
+            (each.path for each in self._service.entries() if each.info and marker in each.path.as_posix()), None
+        )
+
+    def _refresh(self) -> None:
+        downloads = [each for each in self._service.downloads() if each.order.repository == self.starter.repository]
+        owned, active = self._owned(), [each for each in downloads if each.active]
+        if owned:
+            text = "Chat"
+        elif active:
+            text = "Downloading" if active[0].state == "running" else "In the queue"
+        elif self._asking:
+            text = "Asking…"
+        elif any(each.state != "done" and each.progress.fraction for each in downloads):
+            text = "Resume"
+        else:
+            text = "Try again" if self._error else "Download and chat"
+        self.action.setText(text)
+        self.action.setAccessibleName(f"{text}: {self.starter.title}")
+        self.action.setEnabled(bool(owned) or not (active or self._asking))
+        show_text(self.problem, self._error)
+
+    def _act(self) -> None:
+        if path := self._owned():
+            self._service.choose(path)
+            return
+        self._settle(True)
+        self._lane.run(lambda _: self._resolve(), self._order, lambda error: self._settle(False, str(error)))
+
+    def _resolve(self) -> Order:
+        repository = self._service.hub().repository(self.starter.repository)
+        try:
+            return Order.of(repository, repository.choose(self.starter.quantisation, free_memory()))
+        except ModelsError:  # its files were renamed
+            return Order.of(repository, repository.choose(None, free_memory()))
+
+    def _order(self, order: Order) -> None:
+        self._service.download(order)
+        self._settle(False)
+
+    def _settle(self, asking: bool, error: str = "") -> None:
+        self._asking, self._error = asking, error
+        self._refresh()

@@ -1,0 +1,57 @@
+"""The sidebar's download card."""
+
+from PySide6.QtWidgets import QWidget
+
+from fireside.core.models.downloads import Download
+from fireside.services.models import ModelService
+from fireside.ui.widgets import Button, Card, ElidedLabel, ProgressBar, column, row, set_tip
+
+_URGENCY = ("running", "waiting", "done", "failed", "paused")
+_STEPS = {"running": "Pause", "waiting": "Pause", "paused": "Resume", "failed": "Try again", "done": "Chat"}
+
+
+def next_step(download: Download) -> str:
+    return _STEPS[download.state]
+
+
+def take_next_step(service: ModelService, download: Download) -> None:
+    if download.state == "done":
+        service.choose(service.target(download.order))
+    elif download.active:
+        service.pause_download(download.order)
+    else:
+        service.download(download.order)
+
+
+class DownloadTray(Card):
+    """Shows the most pressing download, and hides itself when there is none."""
+
+    def __init__(self, service: ModelService, parent: QWidget | None = None) -> None:
+        super().__init__("card", parent)
+        self._service = service
+        self._download: Download | None = None
+        self.name, self.status, self.bar = (
+            ElidedLabel(role="strong"),
+            ElidedLabel(role="small"),
+            ProgressBar("Download"),
+        )
+        self.step = Button("", "tiny", lambda: self._download and take_next_step(service, self._download))
+        inner = column(self.name, self.bar, margins=(0, 0, 6, 0))
+        self.setLayout(column(inner, row(self.status, None, self.step), spacing=5, margins=(11, 9, 5, 5)))
+        service.downloadsChanged.connect(self._refresh)
+        self.hide()
+
+    def _refresh(self) -> None:
+        downloads = sorted(self._service.downloads(), key=lambda download: _URGENCY.index(download.state))
+        self.setVisible(bool(downloads))
+        if not downloads:
+            return
+        download = self._download = downloads[0]
+        others = sum(each.active for each in downloads[1:])
+        statuses = {"waiting": "In the queue", "paused": "Paused", "failed": "Stopped", "done": "Ready"}
+        status = "Disk full" if download.error and download.error.cause == "disk" else statuses.get(download.state)
+        self.name.setText(download.order.name)
+        self.status.setText((status or download.progress.outlook) + (f" · {others} more" if others else ""))
+        self.bar.set_fraction(download.progress.fraction)
+        self.step.setText(next_step(download))
+        set_tip(self, f"{download.order.name}\n{download.error or download.progress.amounts}")

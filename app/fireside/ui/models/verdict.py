@@ -1,0 +1,115 @@
+"""The verdict card: whether a model runs, the memory that it takes, and how fast it will be on this computer."""
+
+from PySide6.QtCore import Qt
+from PySide6.QtGui import QWheelEvent
+from PySide6.QtWidgets import QSlider, QWidget
+
+from fireside.core.models import figures, verdict
+from fireside.services.models import ModelService
+from fireside.ui.models.parts import holding, joined, prose, show_text
+from fireside.ui.widgets import Card, Label, ProgressBar, column, row, rule, set_role
+from fireside_engine import ModelInfo
+
+# Tokens a second, and what they feel like. People read about five.
+_PACES = ((40, "Almost instant"), (10, "Faster than you read"), (4, "About as fast as you read"))
+
+
+class _Slider(QSlider):
+    def wheelEvent(self, event: QWheelEvent) -> None:
+        event.ignore()  # the wheel scrolls the page
+
+
+class VerdictCard(Card):
+    def __init__(self, service: ModelService, action: QWidget, extra: QWidget | None = None) -> None:
+        super().__init__("outline")
+        self._service = service
+        self.info: ModelInfo | None = None
+        self.chosen_context: int | None = None
+        self._contexts: list[int] = []
+        self._light = Card("light")
+        self._light.setFixedSize(10, 10)
+        self.headline, self.reason, self.notes = prose(role="heading"), prose(role="muted"), prose(role="small")
+        self.memory, self.memory_note, self._bar = Label(role="figure"), prose(role="small"), ProgressBar("Memory")
+        self.speed, self.speed_note = Label(role="figure"), prose(role="small")
+        self.context, self.context_note = Label(role="figure"), prose(role="small")
+        self.slider = _Slider(Qt.Orientation.Horizontal, pageStep=1)
+        self.slider.setAccessibleName("Context size")
+        self.slider.valueChanged.connect(self._choose_context)
+        meter = holding(column(self._bar))
+        meter.setFixedHeight(18)
+        tiles = row(spacing=28)
+        for tile in (
+            (Label("Speed", "section"), self.speed, self.speed_note),
+            (Label("Memory", "section"), self.memory, self.memory_note, meter),
+            (Label("Context", "section"), self.context, self.context_note, self.slider),
+        ):
+            tiles.addLayout(column(*tile, None, spacing=3), 1)
+        self._figures = holding(column(4, rule(), 4, tiles, self.notes))
+        words = column(row(self._light, self.headline, spacing=10), row(20, self.reason, spacing=0), spacing=2)
+        top = row(words, action, spacing=16)
+        top.setStretch(0, 1)
+        self.setLayout(column(top, *filter(None, [extra]), self._figures, margins=(18, 14, 18, 14)))
+
+    def say(self, headline: str, reason: str = "", light: str = "", blanks: bool = False) -> None:
+        """No figures; `blanks` keeps their place, so that what is below stays put. Lights: good, warning, bad."""
+        self.info = None
+        for figure in (self.speed, self.memory, self.context):
+            figure.setText("–")
+        for note in (self.speed_note, self.memory_note, self.context_note):
+            note.setText(" ")
+        self._bar.set_fraction(0)
+        self.notes.hide()
+        self._figures.setEnabled(False)
+        self._figures.setVisible(blanks)
+        self._set_headline(headline, reason, light)
+
+    def judge(self, info: ModelInfo) -> None:
+        self.info, self.chosen_context = info, None
+        default = verdict.plan(info).context_size
+        steps = (1 << power for power in range(9, 25))
+        self._contexts = sorted({default, info.trained_context, *(n for n in steps if n < info.trained_context)})
+        self.slider.blockSignals(True)
+        self.slider.setRange(0, len(self._contexts) - 1)
+        self.slider.setValue(self._contexts.index(default))
+        self.slider.blockSignals(False)
+        self._show_plan(info, default)
+        show_text(self.notes, "\n".join(info.notes))
+        self.speed.setText("…")
+        self.speed_note.setText("Timing this computer")
+        self._figures.setEnabled(True)
+        self._figures.show()
+        self._service.estimate_speed(info, lambda: self.info is info, self._show_speed)
+
+    def _choose_context(self, step: int) -> None:
+        if self.info:
+            self.chosen_context = self._contexts[step]
+            self._show_plan(self.info, self.chosen_context)
+
+    def _show_plan(self, info: ModelInfo, context: int) -> None:
+        plan = verdict.plan(info, context)
+        self.memory.setText(figures.size(plan.total))
+        self.memory_note.setText(f"of {figures.size(plan.available)} free")
+        self._bar.set_fraction(plan.total / max(1, plan.available))
+        set_role(self._bar, "" if plan.fits else "full")
+        self.context.setText(f"{context:,}")
+        self.context_note.setText(f"tokens, or {figures.rate(0.75 * context)} words")
+        facts = joined(info.family, info.quantisation, f"{figures.amount(info.parameters)} parameters")
+        if plan.fits:
+            self._set_headline("Runs on this computer", facts, "good")
+        elif verdict.plan(info, self._contexts[0]).fits:
+            self._set_headline("Runs with a shorter context", "Shorten the context, or close other apps.", "warning")
+        else:
+            self._set_headline("Too large for the free memory", "Take a smaller model, or close other apps.", "bad")
+
+    def _show_speed(self, speed: float | Exception) -> None:
+        if isinstance(speed, Exception):
+            self.speed.setText("Unknown")
+            self.speed_note.setText(str(speed))
+        else:
+            self.speed.setText(f"{figures.rate(speed)} tok/s")
+            self.speed_note.setText(next((words for least, words in _PACES if speed >= least), "Slower than you read"))
+
+    def _set_headline(self, headline: str, reason: str, light: str) -> None:
+        self.headline.setText(headline)
+        show_text(self.reason, reason)
+        set_role(self._light, f"light-{light}" if light else "light")
