@@ -1,9 +1,14 @@
 """Fireside's GGUF engine. Importing it loads neither torch nor Numba, and it never touches the network."""
 
+from fireside_engine.engine import Engine
 from fireside_engine.errors import Cancelled, ContextOverflow, EngineError, ModelError, TemplateError
 from fireside_engine.files.convert import convert_safetensors, converted_header, convertible
 from fireside_engine.files.header import Header, parse_header, read_header
+from fireside_engine.files.shards import shard_names
+from fireside_engine.inspector import ModelInfo, inspect_headers, inspect_model, supported_families
+from fireside_engine.planner import MemoryPlan, default_threads, plan_memory
 from fireside_engine.requests import Choice, Event, Failure, Piece, Reading, Reply, Request, Sampling
+from fireside_engine.speed import benchmark, expected_speed, prepare_kernels
 from fireside_engine.text.template import ChatTemplate
 from fireside_engine.text.tokenizer import Tokenizer
 
@@ -12,11 +17,14 @@ __all__ = [
     "ChatTemplate",
     "Choice",
     "ContextOverflow",
+    "Engine",
     "EngineError",
     "Event",
     "Failure",
     "Header",
+    "MemoryPlan",
     "ModelError",
+    "ModelInfo",
     "Piece",
     "Reading",
     "Reply",
@@ -24,9 +32,18 @@ __all__ = [
     "Sampling",
     "TemplateError",
     "Tokenizer",
+    "benchmark",
     "convert_safetensors",
     "converted_header",
     "convertible",
+    "default_threads",
+    "expected_speed",
+    "inspect_headers",
+    "inspect_model",
     "parse_header",
+    "plan_memory",
+    "prepare_kernels",
     "read_header",
+    "shard_names",
+    "supported_families",
 ]

@@ -1,0 +1,238 @@
+"""Matrix products. Integer sums are exact and each token's float sums have one order, whatever shares its tile."""
+
+from collections.abc import Callable, Iterator
+from functools import partial, reduce
+from operator import mul
+from typing import NamedTuple
+
+from fireside_engine.backends.cpu.functions import activate, nearest
+from fireside_engine.backends.cpu.kernels import Bytes, Floats, Integers, Rows, Work, kernel
+from fireside_engine.backends.cpu.kernels.batch import EXPERT, GROUP_COUNT, GROUP_FIELDS, GROUP_FIRST
+from fireside_engine.backends.cpu.kernels.weights import UNPACK_SCRATCH, PackedBlock, float_column
+from fireside_engine.backends.cpu.layout import GROUP, PANEL, TILE, WORD, FloatLayout, Layout, Record, layout_of
+from fireside_engine.backends.cpu.simd import (
+    Pointer,
+    Value,
+    absolute,
+    call,
+    constant,
+    dot_bytes,
+    dot_shorts,
+    either,
+    f32,
+    fence,
+    fma,
+    i8,
+    i16,
+    i32,
+    loop,
+    maximum,
+    pin,
+)
+
+AHEAD = 1536  # bytes between a prefetch and its use
+_SUMS_BYTES = (GROUP + TILE) * WORD
+SCRATCH = 2 * _SUMS_BYTES + UNPACK_SCRATCH + 160 * WORD  # sums of gate and up, then a block being unpacked and parked
+
+
+@kernel
+def quantise(
+    work: Work,
+    records: Bytes,
+    count: Integers,
+    source: Rows,
+    order: Integers,
+    blocks: Value,
+    *,
+    record: tuple[int, ...],
+    ordered: bool,
+) -> None:
+    """A row becomes records[block, item], as the products read them. If `ordered`, it is row order[item]."""
+    form = Record(*record)
+    row, total = source[order[work.item] if ordered else work.item], count[0]
+    for block in loop(blocks):
+        _write_record(form, records + (block * total + work.item) * form.bytes, row + block * form.columns)
+
+
+def _write_record(form: Record, target: Pointer, source: Pointer) -> None:
+    if form.size == 4:
+        target.store(source.load(form.columns))
+        return
+    starts = range(0, form.columns, 32)
+    # As integers, the bits of a NaN are larger than those of any number, so that it reaches the scale.
+    sizes = reduce(maximum, (absolute((source + at).load(32)).view(i32) for at in starts))
+    scale = sizes.fold(maximum).view(f32) / (127.0 if form.size == 1 else 32767.0)
+    inverse = 1.0 / maximum(scale, 1e-30)
+    (target + form.scale_at).store(scale)
+    for at in starts:
+        whole = nearest((source + at).load(32) * inverse)
+        if form.size == 2:  # the even bytes of a word of weights are unpacked together, and then the odd ones
+            (target + 2 * at).store(
+                whole.to(i16).pick(four + lane for four in range(0, 32, 4) for lane in (0, 2, 1, 3))
+            )
+            continue
+        (target + at).store(whole.to(i8))
+        pairs = dot_bytes(constant(i8, 1, 32), whole.to(i8))
+        for run, piece in enumerate(pairs.split(form.run // 2) if form.zero else (), at // form.run):
+            (target + form.corrections_at + 4 * run).store(piece.fold(lanes=2) * -form.zero)
+        for index, piece in enumerate(pairs.split(form.summed // 2) if form.summed else ()):
+            (target + form.sums_at + 2 * (at // form.summed + index)).store(piece.fold())
+
+
+def _unpack(layout: Layout, address: Pointer, scratch: Pointer) -> Iterator[Value]:
+    """The vectors of one block, in the order in which `_accumulate` takes them."""
+    record, lines = layout.record, -(-layout.block_bytes // 64)
+
+    def prefetch(column: int, step: int) -> None:  # each line once, at an even pace
+        for line in range(column * lines // layout.columns, (column + step) * lines // layout.columns):
+            (address + AHEAD + 64 * line).prefetch()
+
+    if isinstance(layout, FloatLayout):
+        for column in range(layout.columns):
+            prefetch(column, 1)
+            yield float_column(layout, address + column * PANEL * layout.size)
+        return
+    block = PackedBlock(layout, address, scratch)
+    for end, levels in zip(range(4, layout.columns + 4, 4), block.levels(), strict=True):
+        prefetch(end - 4, 4)
+        yield from (levels.view(i16) << 8 >> 8, levels.view(i16) >> 8) if record.size == 2 else (levels,)
+        if end % record.run == 0:
+            span = (end - 1) // layout.kind.span
+            yield block.factor() * block.float_scale(span) if record.size == 2 else block.scale(span)
+    if record.size == 1:
+        yield block.factor()
+    if layout.has_offset:
+        yield from (block.minimums(first, first + 1) for first in range(0, layout.columns // record.summed, 2))
+        yield block.offset()
+
+
+def _accumulate(form: Record, vectors: Iterator[Value], records: Pointer, sums: Pointer, tokens: int) -> None:
+    """The micro-kernel: sums[token, 16] += one block of weights times records[token]."""
+
+    def word(token: int, at: int) -> Value:
+        return (records + token * form.bytes + at).view(i32).load().splat(PANEL)
+
+    def step(totals: list[Value], multiply: Callable[..., Value], operand: Callable[[int], Value]) -> list[Value]:
+        """totals[token] += the next vector times the token's operand. An empty list stands for zeros."""
+        vector, results = next(vectors), []
+        for token in range(tokens):
+            if totals and multiply is mul:
+                results.append(pin(fma(vector, operand(token), totals[token])))
+            else:
+                term = multiply(vector, operand(token))
+                results.append(pin(term + totals[token] if totals else term))
+        return results
+
+    def dot(totals: list[Value], multiply: Callable[..., Value], start: int, stop: int) -> list[Value]:
+        for at in range(start, stop, 4):
+            totals = step(totals, multiply, partial(word, at=at))
+        return totals
+
+    def scale(totals: list[Value], integers: list[Value]) -> list[Value]:
+        return step(totals, mul, lambda token: integers[token].to(f32))
+
+    results: list[Value] = []
+    if form.size == 4:
+        for at in range(0, form.bytes, 4):
+            results = step(results, mul, lambda token, at=at: word(token, at).view(f32))  # type: ignore[misc]
+    elif form.size == 2:
+        for start in range(0, 2 * form.columns, 2 * form.run):
+            results = scale(results, dot([], dot_shorts, start, start + 2 * form.run))
+    else:
+        wide: list[Value] = []
+        for run, start in enumerate(range(0, form.columns, form.run)):
+            first = [word(token, form.corrections_at + 4 * run).view(i16) for token in range(tokens) if form.zero]
+            wide = step(wide, dot_shorts, dot(first, dot_bytes, start, start + form.run).__getitem__)
+        results = scale([], wide)
+        if form.summed:
+            results = scale(results, dot([], dot_shorts, form.sums_at, form.scale_at))
+    for token, result in enumerate(results):
+        before = (sums + PANEL * token).load(PANEL)
+        total = result + before if form.size == 4 else fma(result, word(token, form.scale_at).view(f32), before)
+        (sums + PANEL * token).store(total)
+
+
+@kernel
+def product(
+    panel: Bytes,
+    blocks: Value,
+    records: Bytes,
+    stride: Value,
+    tokens: Value,
+    sums: Floats,
+    scratch: Bytes,
+    *,
+    kind: str,
+) -> None:
+    """sums[tokens, 16] = a panel times records[blocks, tokens]. The last tile may run past `tokens`."""
+    layout = layout_of(kind)
+    form = layout.record
+    for token in loop(tokens + (TILE - 1)):
+        (sums + token * PANEL).store(constant(f32, 0.0, PANEL))
+    with either(tokens.equals(1)) as (single, several):
+        with single:  # memory sets the pace: unpack straight into the multiplications
+            for block in loop(blocks):
+                vectors = _unpack(layout, panel + block * layout.block_bytes, scratch)
+                _accumulate(form, vectors, records + block * stride * form.bytes, sums, 1)
+        with several:  # arithmetic sets the pace: the first tile parks the unpacked block in the L1 cache
+            parked: list[tuple[Pointer, int]] = []
+
+            def park(vector: Value) -> Value:
+                parked.append(((scratch + UNPACK_SCRATCH + WORD * len(parked)).view(vector.element), vector.lanes))
+                parked[-1][0].store(vector)
+                return vector
+
+            for block in loop(blocks):
+                first = records + block * stride * form.bytes
+                vectors = _unpack(layout, panel + block * layout.block_bytes, scratch)
+                _accumulate(form, map(park, vectors), first, sums, TILE)
+                for token in loop(tokens, TILE, start=TILE):
+                    fence()
+                    vectors = (slot.load(lanes) for slot, lanes in parked)
+                    _accumulate(form, vectors, first + token * form.bytes, sums + token * PANEL, TILE)
+
+
+class Matrix(NamedTuple):
+    """Packed weights, with their bias, and the records that they multiply."""
+
+    product: Value  # the address of its kernel
+    panels: Bytes  # of all experts
+    stride: Value
+    blocks: Value
+    bias: Rows  # [expert, row]; zeros if there is none
+    records: Bytes
+    record_bytes: Value
+
+
+class Product(NamedTuple):
+    """An item is one panel for one group of rows."""
+
+    target: Rows
+    groups: Integers
+    total: Integers  # of all rows
+    panels: Value  # of one expert
+
+
+def _multiply(work: Work, job: Product, matrices: list[Matrix], finish: Callable[..., Value]) -> None:
+    group, panel = job.groups + work.item // job.panels * GROUP_FIELDS, work.item % job.panels
+    expert, first, count = group[EXPERT], group[GROUP_FIRST], group[GROUP_COUNT]
+    sums = [(work.scratch + side * _SUMS_BYTES).view(f32) for side in range(len(matrices))]
+    for matrix, own in zip(matrices, sums, strict=True):
+        weights = matrix.panels + (expert * job.panels + panel) * matrix.stride
+        records, scratch = matrix.records + first * matrix.record_bytes, work.scratch + 2 * _SUMS_BYTES
+        call(matrix.product, weights, matrix.blocks, records, job.total[0], count, own, scratch)
+    biases = [(matrix.bias[expert] + panel * PANEL).load(PANEL) for matrix in matrices]
+    for token in loop(count):
+        results = ((own + token * PANEL).load(PANEL) + bias for own, bias in zip(sums, biases, strict=True))
+        (job.target[first + token] + panel * PANEL).store(finish(*results))
+
+
+@kernel
+def project(work: Work, job: Product, matrix: Matrix) -> None:
+    _multiply(work, job, [matrix], lambda result: result)
+
+
+@kernel
+def project_gated(work: Work, job: Product, gate: Matrix, up: Matrix, *, kind: str) -> None:
+    """kind(gate x) * up x, while both sums are still in the cache."""
+    _multiply(work, job, [gate, up], lambda gated, raised: activate(kind, gated, raised))

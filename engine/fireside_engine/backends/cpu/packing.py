@@ -1,0 +1,92 @@
+"""The model's matrices, repacked into one arena in the order in which a step reads them."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from threading import local
+
+import numpy as np
+
+from fireside_engine.backends.cpu.kernels import Kernel
+from fireside_engine.backends.cpu.kernels.weights import UNPACK_SCRATCH, repack
+from fireside_engine.backends.cpu.layout import PANEL, layout_of
+from fireside_engine.backends.cpu.library import Library
+from fireside_engine.backends.cpu.memory import address, allocate, round_up
+from fireside_engine.files.shards import ModelFiles
+from fireside_engine.ops import Weight
+
+CHUNK_BYTES = 4 << 20  # of the file, read and repacked at a time: loading never holds a second copy
+
+
+@dataclass(frozen=True)
+class Panels:
+    """Where a matrix is. As a kernel's argument, it is the address of its first panel."""
+
+    store: "WeightStore"
+    weight: Weight
+    start: int
+    stride: int  # bytes from one panel to the next
+
+    @property
+    def count(self) -> int:
+        """Of one expert. The last one is filled up with copies of the last row."""
+        return -(-self.weight.rows // PANEL)
+
+    @property
+    def blocks(self) -> int:
+        return self.weight.columns // layout_of(self.weight.type).columns
+
+    def __int__(self) -> int:
+        return address(self.store.arena) + self.start
+
+
+class WeightStore:
+    def __init__(self) -> None:
+        self._placed: dict[Weight, Panels] = {}
+        self._size = 0
+        self.arena = np.empty(0, np.uint8)
+
+    def place(self, *weights: Weight) -> list[Panels]:
+        """Matrices that are multiplied in turns, such as gate and up, get alternating panels."""
+        new = [weight for weight in dict.fromkeys(weights) if weight not in self._placed]
+        sizes = [each.columns // layout_of(each.type).columns * layout_of(each.type).block_bytes for each in new]
+        for index, weight in enumerate(new):
+            self._placed[weight] = Panels(self, weight, self._size + sum(sizes[:index]), sum(sizes))
+        if new:
+            self._size += round_up(sum(sizes) * new[0].experts * self._placed[new[0]].count, 64)
+        return [self._placed[weight] for weight in weights]
+
+    def kernels(self) -> list[Kernel]:
+        return [repack.kernel(kind=weight.type) for weight in self._placed]
+
+    def load(self, files: ModelFiles, library: Library, threads: int, loaded: Callable[[float], None]) -> None:
+        self.arena = allocate(self._size, np.uint8)
+        chunks, own = list(self._chunks()), local()
+
+        def load_chunk(chunk: tuple[Panels, int, int]) -> None:
+            panels, first, count = chunk
+            weight, row_bytes = panels.weight, files.row_bytes(panels.weight)
+            expert, row = np.divmod(np.arange(first * PANEL, (first + count) * PANEL), panels.count * PANEL)
+            starts = weight.locate(expert * weight.rows + np.minimum(row, weight.rows - 1)) * row_bytes
+            lowest, size = int(starts[0]), int(starts[-1] - starts[0]) + row_bytes
+            if len(getattr(own, "data", ())) < size + UNPACK_SCRATCH:  # what follows the rows is the kernel's scratch
+                own.data = allocate(max(size, CHUNK_BYTES) + UNPACK_SCRATCH, np.uint8)
+            files.read_into(own.data[:size], weight.name, lowest)
+            starts -= lowest
+            target, source = int(panels) + first * panels.stride, address(own.data)
+            pack = library.function(repack.kernel(kind=weight.type), 7)
+            pack(target, panels.stride, count, source, address(starts), panels.blocks, source + size)
+
+        with ThreadPoolExecutor(threads, "fireside loading") as pool:
+            try:
+                for index, _ in enumerate(pool.map(load_chunk, chunks), 1):
+                    loaded(index / len(chunks))
+            finally:
+                pool.shutdown(cancel_futures=True)
+        self._placed.clear()  # they refer back to this, and the arena must not wait for the garbage collector
+
+    def _chunks(self) -> Iterator[tuple[Panels, int, int]]:
+        for weight, panels in self._placed.items():
+            total, step = weight.experts * panels.count, max(CHUNK_BYTES // panels.stride, 1)
+            for first in range(0, total, step):
+                yield panels, first, min(step, total - first)

@@ -1,0 +1,146 @@
+"""Tasks become a program: they are put in phases, their buffers get addresses, and everything turns into int64."""
+
+import struct
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fireside_engine.backends.cpu.kernels import Call, Kernel
+from fireside_engine.backends.cpu.library import Library
+from fireside_engine.backends.cpu.memory import address, allocate, round_up
+
+Counter = NDArray[np.int64]  # its first number is read when its phase begins
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Working memory, which others use before its first task and after its last."""
+
+    size: int
+    start: int = 0  # in the arena
+
+
+@dataclass(frozen=True)
+class View:
+    """A buffer as the Rows that kernels take."""
+
+    buffer: Buffer
+    stride: int
+    first: int = 0  # column
+
+
+@dataclass(eq=False)
+class Task:
+    """`counter * multiplier` items of a call. One that works `by_row` touches only the item's row of its buffers."""
+
+    call: Call
+    counter: Counter
+    writes: Sequence[Buffer | View]
+    multiplier: int = 1
+    by_row: bool = False
+    after: Sequence[Buffer] = ()  # stand-ins for state that it reads
+    phase: int = field(default=0, init=False)
+
+    def chains_to(self, other: "Task") -> bool:
+        return self.by_row and other.by_row and self.counter is other.counter
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple | list):
+        for each in value:
+            yield from leaves(each)
+    elif isinstance(value, View):
+        yield from (value.buffer, value.stride)
+    else:
+        yield value
+
+
+def _buffers(*values: Any) -> list[Buffer]:
+    return [leaf for leaf in leaves(values) if isinstance(leaf, Buffer)]
+
+
+class Program:
+    """`words` is the number of phases, then where each phase's strands begin and the last one's end.
+
+    A strand is four words: the address of its counter, its multiplier, and where its links begin and end. A link is
+    two: the addresses of a kernel and of its arguments.
+    """
+
+    def __init__(self, tasks: Sequence[Task], result: View, library: Library) -> None:
+        self._tasks, self._library = tasks, library  # the tasks keep alive the arrays that the words point to
+        self.phases = _schedule(tasks)
+        self.arena = allocate(_place(self.phases, result.buffer), np.uint8)
+        self._arguments = {task: np.array(list(self._encode(task.call.arguments)), np.int64) for task in tasks}
+
+        strands = [strand for phase in self.phases for strand in phase]
+        starts = np.cumsum([len(self.phases) + 2, *(4 * len(phase) for phase in self.phases)]).tolist()
+        words = [len(self.phases), *starts]
+        links: list[int] = []
+        for strand in strands:
+            first = starts[-1] + len(links)
+            words += [address(strand[0].counter), strand[0].multiplier, first, first + 2 * len(strand)]
+            for task in strand:
+                links += [library.address(task.call.kernel), address(self._arguments[task])]
+        self.words = np.array(words + links, np.int64)
+
+    def rows(self, view: View, count: int) -> NDArray[np.float32]:
+        return np.ndarray((count, view.stride), np.float32, self.arena, view.buffer.start + 4 * view.first)
+
+    def _encode(self, value: Any) -> Iterator[int]:
+        match value:
+            case tuple() | list():
+                for each in value:
+                    yield from self._encode(each)
+            case View():
+                yield from (address(self.arena) + value.buffer.start + 4 * value.first, value.stride)
+            case Buffer():
+                yield address(self.arena) + value.start
+            case Kernel():
+                yield self._library.address(value)
+            case np.ndarray():
+                yield address(value)
+            case float():
+                yield struct.unpack("<i", struct.pack("<f", value))[0]
+            case _:
+                yield int(value)
+
+
+def _schedule(tasks: Sequence[Task]) -> list[list[list[Task]]]:
+    """Each task goes into the earliest phase that its inputs allow. Row tasks that meet there fuse into one chain."""
+    writers: dict[Buffer, Task] = {}
+    phases: defaultdict[int, list[list[Task]]] = defaultdict(list)
+    for task in tasks:
+        earlier = [writers[buffer] for buffer in _buffers(task.call.arguments, task.after) if buffer in writers]
+        task.phase = max((other.phase + (not task.chains_to(other)) for other in earlier), default=0)
+        writers.update(dict.fromkeys(_buffers(task.writes), task))
+        strands = phases[task.phase]
+        if chain := next((strand for strand in strands if task.chains_to(strand[0])), None):
+            chain.append(task)
+        else:
+            strands.append([task])
+    return [phases[index] for index in range(len(phases))]
+
+
+def _place(phases: list[list[list[Task]]], result: Buffer) -> int:
+    """Give each buffer a start, reusing the most recently freed one of its size. Returns the size of the arena."""
+    used = [_buffers([task.call.arguments for strand in phase for task in strand]) for phase in phases]
+    last = {buffer: index for index, buffers in enumerate(used) for buffer in buffers} | {result: len(phases)}
+    free: defaultdict[int, list[int]] = defaultdict(list)
+    placed: set[Buffer] = set()
+    end = 0
+    for index, buffers in enumerate(used):
+        for buffer in dict.fromkeys(buffers):
+            if buffer not in placed:
+                placed.add(buffer)
+                if not free[buffer.size]:
+                    free[buffer.size].append(end)
+                    end += round_up(buffer.size, 128)
+                buffer.start = free[buffer.size].pop()
+        for buffer in dict.fromkeys(buffers):
+            if last[buffer] == index:
+                free[buffer.size].append(buffer.start)
+    return end

@@ -1,0 +1,207 @@
+"""The reference back end: every op in plain float32 torch, written to be read. Weights are dequantised at load."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fireside_engine import ops
+from fireside_engine.files.shards import ModelFiles
+from fireside_engine.ops import PAGE, Floats, Graph, Op, Span, Weight
+
+ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
+    "identity": lambda x: x,
+    "silu": functional.silu,
+    "gelu": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "softplus": functional.softplus,
+    "exp": torch.exp,
+}
+
+
+def activate(kind: str, x: Tensor, up: Tensor | None, limit: float = 0.0) -> Tensor:
+    if kind == "clamped_swiglu" and up is not None:
+        x = x.clamp(max=7)
+        return x * torch.sigmoid(1.702 * x) * (up.clamp(-7, 7) + 1)
+    x = limit * torch.tanh(x / limit) if kind == "soft_cap" else ACTIVATIONS[kind](x)
+    return x if up is None else x * up
+
+
+class ReferenceBackend:
+    def __init__(self, graph: Graph, files: ModelFiles, threads: int, loaded: Callable[[float], None]) -> None:
+        self.graph, self.threads = graph, threads
+        self._stop = False
+        self._sizes = (*graph.state.page_sizes, graph.state.slot_size)
+        self._units: dict[tuple[int, int], Tensor] = {}  # (pool, number) -> a page or slot, made when first used
+        self._last_reader = {each: op for op in graph.ops for each in op.inputs}
+        self.weight = cache(lambda weight: torch.from_numpy(files.floats(weight)))
+        for index, op in enumerate(graph.ops):
+            for weight in ops.weights_of(op):
+                self.weight(weight)
+            loaded((index + 1) / len(graph.ops))
+
+    def unit(self, pool: int, number: int) -> Tensor:
+        if (pool, number) not in self._units:
+            self._units[pool, number] = torch.zeros(self._sizes[pool])
+        return self._units[pool, number]
+
+    def forward(self, batch: Sequence[Span]) -> Floats | None:
+        torch.set_num_threads(self.threads)
+        logits = []
+        for span in batch:
+            run = _Run(self, span)
+            results: dict[Op, Tensor] = {}
+            for op in self.graph.ops:
+                if self._stop:
+                    return None
+                rows = len(span.tokens) if op in self.graph.for_every_token else span.wanted
+                inputs = [results[each][len(results[each]) - rows :] for each in op.inputs]
+                results[op] = run.compute(op, rows, *inputs) if rows else torch.empty(0, op.width)
+                for each in set(op.inputs):
+                    if self._last_reader[each] is op:
+                        del results[each]
+            logits.append(results[self.graph.logits])
+        return torch.cat(logits).numpy()
+
+    def interrupt(self, stop: bool) -> None:
+        self._stop = stop
+
+    def copy(self, pool: int, source: int, target: int) -> None:
+        self.unit(pool, target).copy_(self.unit(pool, source))
+
+    def close(self) -> None:
+        self._units.clear()
+        self.weight.cache_clear()
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The ops, for the last `rows` tokens of one span."""
+
+    backend: ReferenceBackend
+    span: Span
+
+    def positions(self, rows: int) -> Tensor:
+        end = self.span.start + len(self.span.tokens)
+        return torch.arange(end - rows, end)
+
+    def vector(self, weight: Weight | None, default: float) -> Tensor:
+        return self.backend.weight(weight).flatten() if weight else torch.tensor(default)
+
+    def compute(self, op: Op, rows: int, *inputs: Tensor) -> Tensor:
+        match op:
+            case ops.Embed():
+                return self.backend.weight(op.table)[list(self.span.tokens[-rows:])]
+            case ops.Norm():
+                x = inputs[0].unflatten(1, (-1, op.group))
+                x = x - x.mean(-1, keepdim=True) if op.centred else x
+                x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + op.epsilon)
+                return (x * self.vector(op.gain, 1.0) + self.vector(op.bias, 0.0)).flatten(1)
+            case ops.Linear():
+                return self.project(op.projection, inputs[0])
+            case ops.Activate():
+                return activate(op.kind, inputs[0], inputs[1] if op.up else None, op.limit)
+            case ops.Add():
+                return inputs[0] + inputs[1]
+            case ops.Scale():
+                return inputs[0] * (self.vector(op.factor, 1.0) if isinstance(op.factor, Weight) else op.factor)
+            case ops.Slice():
+                return inputs[0][:, op.first : op.first + op.width]
+            case ops.Rotary():
+                return self.rotate(op, *inputs)
+            case ops.Remember():
+                return self.remember(op, *inputs)
+            case ops.Attend():
+                return self.attend(op, inputs[0])
+            case ops.Experts():
+                return self.mix_experts(op, *inputs)
+            case ops.Convolve():
+                return self.convolve(op, *inputs)
+            case ops.DeltaScan():
+                return self.scan(op, *inputs)
+        raise TypeError(f"{type(op).__name__} is no op of the protocol")
+
+    def project(self, projection: ops.Projection, x: Tensor, expert: int = 0) -> Tensor:
+        rows = slice(expert * projection.matrix.rows, (expert + 1) * projection.matrix.rows)
+        bias = self.vector(projection.bias, 0.0)[rows] if projection.bias else None
+        return functional.linear(x, self.backend.weight(projection.matrix)[rows], bias)
+
+    def rotate(self, op: ops.Rotary, x: Tensor) -> Tensor:
+        rope, pairs = op.rope, len(op.rope.rates)
+        factors = self.vector(rope.factors[-self.span.variant] if rope.factors else None, 1.0).numpy()
+        cos, sin = torch.from_numpy(rope.turns(self.positions(len(x)).numpy(), factors))[:, None].unbind(2)
+        adjacent, halves = (
+            (np.s_[0 : 2 * pairs : 2], np.s_[1 : 2 * pairs : 2]),
+            (np.s_[:pairs], np.s_[pairs : 2 * pairs]),
+        )
+        first, second = adjacent if rope.adjacent else halves
+        x = x.unflatten(1, (-1, op.head))
+        turned = x.clone()
+        turned[..., first] = x[..., first] * cos - x[..., second] * sin
+        turned[..., second] = x[..., second] * cos + x[..., first] * sin
+        return turned.flatten(1)
+
+    def page(self, op: ops.Remember, index: int) -> Tensor:
+        """[PAGE, keys and values, width]"""
+        pool, offset = self.backend.graph.places[op]
+        page = self.backend.unit(pool, int(self.span.pages[pool, index]))
+        return page[offset : offset + 2 * PAGE * op.width].view(PAGE, 2, op.width)
+
+    def remember(self, op: ops.Remember, keys: Tensor, values: Tensor) -> Tensor:
+        pairs, positions = torch.stack([keys, values], dim=1), self.positions(len(keys))
+        for index in (positions // PAGE).unique().tolist():
+            here = positions // PAGE == index
+            self.page(op, index)[positions[here] % PAGE] = pairs[here]
+        return keys
+
+    def attend(self, op: ops.Attend, queries: Tensor) -> Tensor:
+        memory, positions = op.memory, self.positions(len(queries))
+        end, window = int(positions[-1]) + 1, memory.window or 2**31
+        first = max(int(positions[0]) - window + 1, 0)
+        pages = torch.cat([self.page(memory, index) for index in range(first // PAGE, -(-end // PAGE))])
+        seen = pages[first % PAGE :][: end - first].unflatten(2, (-1, memory.head))
+        keys, values = seen.repeat_interleave(op.width // memory.width, dim=2).unbind(1)
+        scores = torch.einsum("qhd,khd->hqk", queries.unflatten(1, (-1, memory.head)), keys) * op.scale
+        if op.soft_cap:
+            scores = activate("soft_cap", scores, None, op.soft_cap)
+        ages = positions[:, None] - torch.arange(first, end)
+        scores = scores.masked_fill((ages < 0) | (ages >= window), -torch.inf)
+        sinks = self.vector(op.sinks, -torch.inf).view(-1, 1, 1).expand(*scores.shape[:2], 1)
+        weights = torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
+        return torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
+
+    def mix_experts(self, op: ops.Experts, x: Tensor, scores: Tensor) -> Tensor:
+        best, chosen = scores.topk(op.used)
+        weights = best.softmax(-1) * (self.vector(op.gains, 1.0)[chosen] if op.gains else 1.0)
+        mixed = torch.zeros_like(x)
+        for expert in chosen.unique().tolist():
+            rows, ranks = torch.where(chosen == expert)
+            hidden = activate(op.kind, self.project(op.gate, x[rows], expert), self.project(op.up, x[rows], expert))
+            mixed[rows] += weights[rows, ranks, None] * self.project(op.down, hidden, expert)
+        return mixed
+
+    def state(self, op: ops.Convolve | ops.DeltaScan) -> Tensor:
+        pool, offset = self.backend.graph.places[op]
+        state = self.backend.unit(pool, self.span.slot)[offset : offset + op.state_size]
+        return state.zero_() if self.span.start == 0 else state
+
+    def convolve(self, op: ops.Convolve, x: Tensor) -> Tensor:
+        state = self.state(op).view(-1, op.width)
+        history = torch.cat([state, x])
+        state.copy_(history[len(x) :])
+        return (history.unfold(0, op.taps.columns, 1) * self.backend.weight(op.taps)).sum(-1)
+
+    def scan(self, op: ops.DeltaScan, *inputs: Tensor) -> Tensor:
+        state = self.state(op).view(-1, op.head, op.head)  # [value head, key, value]
+        queries, keys, values = (x.repeat(1, -(-op.width // x.shape[1]))[:, : op.width] for x in inputs[:3])
+        results = []
+        for query, key, value, decay, strength in zip(queries, keys, values, *inputs[3:], strict=True):
+            query, key, value = (x.view(-1, 1, op.head) for x in (query, key, value))
+            state *= decay[:, None, None]
+            state += key.mT * (strength[:, None, None] * (value - key @ state))
+            results.append((query @ state).flatten())
+        return torch.stack(results)

@@ -1,0 +1,305 @@
+"""The engine: the only place where the parts are wired."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from os import PathLike
+from threading import Event as Flag
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fireside_engine.errors import Cancelled, ContextOverflow, EngineError, ModelError
+from fireside_engine.files.shards import ModelFiles
+from fireside_engine.inspector import ModelInfo, examine
+from fireside_engine.models.source import Stretch
+from fireside_engine.ops import Backend, Floats, Graph
+from fireside_engine.planner import MemoryPlan, default_threads, plan_memory
+from fireside_engine.requests import Event, Failure, Piece, Progress, Reply, Request, require_number
+from fireside_engine.runtime import scheduler
+from fireside_engine.runtime.cache import Cache
+from fireside_engine.runtime.pages import size_pools
+from fireside_engine.text.stream import ReplyStream
+from fireside_engine.text.template import ChatTemplate
+from fireside_engine.text.tokenizer import Tokenizer
+from fireside_engine.writer import LogitsCollector, ReplyWriter
+
+MAX_CONTEXT = 1 << 24
+MAX_THREADS = 256
+DEVICES = ("auto", "cpu", "reference")
+GPUS = ("cuda", "mps", "xpu")
+
+
+class Engine:
+    """A loaded model. One thread drives it; `cancel`, the tokenizer and the template work from any thread.
+
+    `context_size` is per conversation; None picks one that fits. More than the model was trained for needs
+    `rope_scaling`, "linear" or "yarn". `template` is Jinja source that replaces the file's. `cache_bytes` limits the
+    cache, though never to less than one conversation: requests wait until there is room. Loading reports to
+    `progress`, and raises Cancelled soon after `cancel` is set.
+    """
+
+    def __init__(
+        self,
+        path: str | PathLike[str],
+        context_size: int | None = None,
+        batch_size: int = 512,
+        threads: int | None = None,
+        device: str = "auto",
+        speculate: bool = False,
+        *,
+        template: str | None = None,
+        rope_scaling: str | None = None,
+        cache_bytes: int | None = None,
+        progress: Progress | None = None,
+        cancel: Flag | None = None,
+    ) -> None:
+        threads = default_threads() if threads is None else threads
+        require_number("batch_size", batch_size, 1, whole=True)
+        require_number("threads", threads, 1, MAX_THREADS, whole=True)
+        if context_size is not None:
+            require_number("context_size", context_size, 1, MAX_CONTEXT, whole=True)
+        self.device = _choose_device(device)
+        report = reporter(progress, cancel)
+
+        report("Reading the file", 0.0)
+        files = ModelFiles(path)
+        self.info, graph = examine(files.headers, files.name)
+        plan = plan_memory(self.info, context_size, batch_size)
+        self.context_size = plan.context_size
+        if stretch := _stretch(self.info, self.context_size, rope_scaling):
+            graph = examine(files.headers, files.name, stretch)[1]
+        _require_memory(plan, files.name)
+        self.tokenizer = Tokenizer(files.headers[0].metadata)
+        self.template = ChatTemplate(files.headers[0].metadata, self.tokenizer, template)
+        files.headers.clear()  # a vocabulary as Python strings is tens of megabytes
+
+        budget = plan.cache + (plan.available - plan.total) // 2 if cache_bytes is None else cache_bytes
+        sizes = size_pools(graph.state, self.context_size, budget)
+        capacities = [size.capacity for size in sizes]
+        self._backend = _load(self.device, graph, files, self.context_size, capacities, threads, report)
+        self._cache = Cache(graph.state, sizes, self._backend.copy)
+        self._scheduler = scheduler.Scheduler(self._backend, self._cache, batch_size, speculate)
+        self._ids = itertools.count(1)
+        self._sequences: dict[int, scheduler.Sequence] = {}
+        self._events: list[Event] = []
+        self._private: dict[int, list[Event]] = {}  # the events that `stream` and `complete` are waiting for
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Give back the memory and the threads. The tokenizer and the template go on working."""
+        if not self._closed:
+            self._closed = True
+            self._backend.close()
+
+    @property
+    def batch_size(self) -> int:
+        return self._scheduler.batch_size
+
+    @batch_size.setter
+    def batch_size(self, size: int) -> None:
+        require_number("batch_size", size, 1, whole=True)
+        self._scheduler.batch_size = size
+
+    @property
+    def threads(self) -> int:
+        return self._backend.threads
+
+    @threads.setter
+    def threads(self, count: int) -> None:
+        require_number("threads", count, 1, MAX_THREADS, whole=True)
+        self._require_open()
+        self._backend.threads = count
+
+    def chat_prompt(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
+        """The tokens of a conversation, ready for the reply. The options are those of ChatTemplate.prompt."""
+        return self.template.prompt(messages, **options)
+
+    def completion_prompt(self, text: str) -> list[int]:
+        """The tokens of a raw prompt, in which the text of a control token is that token."""
+        return self.template.completion(text)
+
+    # The core: submit, step and cancel by id.
+
+    def submit(self, request: Request) -> int:
+        prompt = self._checked(request.prompt)
+        limit = max(self.context_size - len(prompt), 1)  # a prompt that fills the context still has its logits
+        limit = limit if request.max_tokens is None else min(limit, request.max_tokens)
+        request_id = next(self._ids)
+        stream = ReplyStream(self.template, request)
+        writer = ReplyWriter(request_id, request, request.sampling or self.info.sampling, limit, stream, self._emit)
+        tokens = np.pad(prompt, (0, max(limit - 1, 0)))  # the last token of a reply is drawn but never read
+        sequence = scheduler.Sequence(writer, tokens, len(prompt), logits_from=len(prompt) - bool(limit))
+        self._sequences[request_id] = sequence
+        self._scheduler.submit(sequence, self.template.reply_start(request.prompt))
+        return request_id
+
+    @property
+    def busy(self) -> bool:
+        return self._scheduler.busy or bool(self._events)
+
+    def step(self) -> list[Event]:
+        """Run one batch, and return what came of it."""
+        self._step()
+        events, self._events = self._events, []
+        return events
+
+    def cancel(self, request_id: int) -> None:
+        """From any thread. The request ends with a Reply that is "cancelled", unless it has ended already."""
+        if sequence := self._sequences.get(request_id):
+            self._scheduler.cancel(sequence)
+
+    def clear_cache(self) -> None:
+        """Forget all prefixes, apart from those of running requests."""
+        self._cache.clear()
+
+    # Conveniences over the core.
+
+    def stream(self, request: Request) -> Iterator[Piece]:
+        """The reply as it is written. Leaving the loop early cancels it."""
+        self._checked(request.prompt)
+        return self._stream(request)
+
+    def complete(self, requests: Sequence[Request]) -> list[Reply]:
+        """Decode the requests together. If one prompt cannot fit, none is read."""
+        with self._own(requests) as queues:
+            return [event for queue in queues for event in self._follow(queue) if isinstance(event, Reply)]
+
+    def logits(self, prompt: Sequence[int]) -> Floats:
+        """[len(prompt), vocabulary]: row i is what follows token i."""
+        tokens = self._checked(prompt)
+        collector = LogitsCollector(len(tokens), self.info.vocabulary)
+        sequence = scheduler.Sequence(collector, tokens, len(tokens), logits_from=0)
+        self._scheduler.submit(sequence)
+        try:
+            while not collector.done:
+                self._step()
+        finally:
+            self._scheduler.cancel(sequence)
+            self._scheduler.drop_cancelled()
+        if collector.error:
+            raise collector.error
+        return collector.logits
+
+    def _stream(self, request: Request) -> Iterator[Piece]:
+        with self._own([request]) as (queue,):
+            yield from (event for event in self._follow(queue) if isinstance(event, Piece))
+
+    @contextmanager
+    def _own(self, requests: Sequence[Request]) -> Iterator[list[list[Event]]]:
+        """Submit requests whose events go to queues of their own, and cancel them on the way out."""
+        queues: dict[int, list[Event]] = {}
+        try:
+            for request in requests:
+                queues[self.submit(request)] = []
+            self._private.update(queues)
+            yield list(queues.values())
+        finally:
+            self._private.update(queues)
+            for request_id in queues:
+                self.cancel(request_id)
+            if not self._closed:
+                self._scheduler.drop_cancelled()
+            for request_id in queues:
+                del self._private[request_id]
+
+    def _follow(self, queue: list[Event]) -> Iterator[Event]:
+        while True:
+            while not queue:
+                self._step()
+            event = queue.pop(0)
+            if isinstance(event, Failure):
+                raise event.error
+            yield event
+            if isinstance(event, Reply):
+                return
+
+    def _step(self) -> None:
+        self._require_open()
+        self._scheduler.step()
+
+    def _emit(self, event: Event) -> None:
+        if isinstance(event, Reply | Failure):
+            del self._sequences[event.request_id]
+        self._private.get(event.request_id, self._events).append(event)
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise EngineError("This engine has been closed.")
+
+    def _checked(self, prompt: Sequence[int]) -> NDArray[np.int32]:
+        self._require_open()
+        if len(prompt) > self.context_size:
+            raise ContextOverflow(len(prompt), self.context_size)
+        if not len(prompt):
+            raise ValueError("The prompt is empty.")
+        tokens = np.asarray(prompt)
+        if (
+            tokens.ndim != 1
+            or tokens.dtype.kind not in "iu"
+            or tokens.min() < 0
+            or tokens.max() >= self.info.vocabulary
+        ):
+            raise ValueError(f"The prompt must be token ids from 0 to {self.info.vocabulary - 1}.")
+        return tokens.astype(np.int32)
+
+
+def reporter(progress: Progress | None, cancel: Flag | None) -> Progress:
+    """Long work reports through this, and so is stopped at its next report."""
+
+    def report(stage: str, fraction: float) -> None:
+        if cancel and cancel.is_set():
+            raise Cancelled("Loading was stopped.")
+        if progress:
+            progress(stage, fraction)
+
+    return report
+
+
+def _choose_device(device: str) -> str:
+    if device not in DEVICES:
+        problem = "cannot use a graphics card" if device in GPUS else f"knows no device {device!r}"
+        raise ValueError(f"Fireside {problem}: device must be one of {', '.join(DEVICES)}, not {device}.")
+    return "cpu" if device == "auto" else device
+
+
+def _stretch(info: ModelInfo, context_size: int, rope_scaling: str | None) -> Stretch | None:
+    if rope_scaling not in (None, "linear", "yarn"):
+        raise ValueError(f"rope_scaling must be linear or yarn, not {rope_scaling!r}.")
+    if context_size <= info.trained_context:
+        return None
+    if not rope_scaling:
+        raise ValueError(
+            f"This model was trained for a context of {info.trained_context} tokens. For {context_size}, choose "
+            "linear or yarn as the rope scaling; either makes all answers somewhat worse, short ones too."
+        )
+    return Stretch(rope_scaling, context_size / info.trained_context)
+
+
+def _require_memory(plan: MemoryPlan, name: str) -> None:
+    if not plan.fits:
+        remedy = "a smaller context" if plan.total - plan.cache < plan.available else "a smaller model"
+        raise ModelError(
+            f"{name} needs {plan.total / 1e9:.1f} GB of memory with a context of {plan.context_size} tokens, and "
+            f"{plan.available / 1e9:.1f} GB are free. Choose {remedy}, or close other programs."
+        )
+
+
+def _load(
+    device: str, graph: Graph, files: ModelFiles, context: int, capacities: list[int], threads: int, report: Progress
+) -> Backend:
+    """Back ends are imported here, so that only the one in use is paid for."""
+    if device == "reference":
+        from fireside_engine.backends.torch.reference import ReferenceBackend
+
+        return ReferenceBackend(graph, files, threads, lambda fraction: report("Loading weights", fraction))
+    from fireside_engine.backends.cpu.backend import CpuBackend
+
+    return CpuBackend(graph, files, context, capacities, threads, report)

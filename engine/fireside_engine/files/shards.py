@@ -1,0 +1,78 @@
+"""A model as one or more GGUF files, and the reading of its tensors."""
+
+import math
+import re
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from fireside_engine.errors import ModelError
+from fireside_engine.files.header import Header, TensorInfo, read_header
+from fireside_engine.ops import Floats, Weight
+
+_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
+
+
+def shard_names(file_name: str) -> list[str]:
+    """The names of all files of the split that this one belongs to; its own name if it is not split."""
+    if not (match := _SHARD.fullmatch(file_name)) or not 1 <= int(match[2]) <= int(match[3]):
+        return [file_name]
+    return [f"{match[1]}-{number:05}-of-{match[3]}{match[4]}" for number in range(1, int(match[3]) + 1)]
+
+
+def join_tensors(headers: Sequence[Header], name: str) -> dict[str, TensorInfo]:
+    """The tensors of all shards, once it is certain that the shards make one whole model."""
+    count = headers[0].metadata.get("split.count") or 1
+    if count != len(headers):
+        raise ModelError(f"{name} is one of {count} parts. Keep them in one folder, under their original names.")
+    tensors = {key: tensor for header in headers for key, tensor in header.tensors.items()}
+    in_order = all(header.metadata.get("split.no", index) == index for index, header in enumerate(headers))
+    listed = sum(len(header.tensors) for header in headers)
+    if not in_order or not len(tensors) == listed == headers[0].metadata.get("split.tensors.count", listed):
+        raise ModelError(f"The parts of {name} do not belong together. Download them again.")
+    return tensors
+
+
+class ModelFiles:
+    """Tensors are read, never mapped, so a file that changes once it is loaded cannot crash the process."""
+
+    def __init__(self, path: str | PathLike[str]) -> None:
+        path = Path(path)
+        paths = [path.parent / name for name in shard_names(path.name)]
+        if len(paths) > 1 and (missing := [each.name for each in paths if not each.exists()]):
+            raise ModelError(f"{path.name} is one of {len(paths)} parts, and {missing[0]} is missing.")
+        self.name = path.name
+        self.headers = [read_header(each) for each in paths]
+        self._places = {
+            name: (each, tensor)
+            for each, header in zip(paths, self.headers, strict=True)
+            for name, tensor in header.tensors.items()
+        }
+
+    def row_bytes(self, weight: Weight) -> int:
+        tensor = self._places[weight.name][1]
+        return tensor.size * weight.columns // math.prod(tensor.shape)
+
+    def read_into(self, target: NDArray[np.uint8], name: str, start: int = 0) -> None:
+        """Fill `target` with the tensor's bytes from `start` on. Any thread may call this."""
+        path, tensor = self._places[name]
+        try:
+            with path.open("rb") as file:
+                file.seek(tensor.offset + start)
+                if file.readinto(target.data) != target.size:
+                    raise ModelError(f"{path.name} was cut short while it was loading.")
+        except OSError as error:
+            raise ModelError(f"{path} cannot be read: {error.strerror}.") from error
+
+    def floats(self, weight: Weight) -> Floats:
+        """[experts * rows, columns]"""
+        tensor = self._places[weight.name][1]
+        data = np.empty(tensor.size, np.uint8)
+        self.read_into(data, weight.name)
+        with np.errstate(all="ignore"):  # a damaged number shows in the logits, where it is reported
+            values = gguf.dequantize(data.reshape(*tensor.shape[:-1], -1), gguf.GGMLQuantizationType[tensor.type])
+        return values.reshape(-1, weight.columns)[weight.locate(np.arange(weight.experts * weight.rows))]

@@ -1,0 +1,217 @@
+"""The one generation path: each step is a ragged batch of whatever the running sequences need next."""
+
+from dataclasses import dataclass, field
+from threading import Lock
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fireside_engine.errors import ModelError
+from fireside_engine.ops import PAGE, Backend, Floats, Span
+from fireside_engine.runtime.cache import Cache, Memory, common_length
+from fireside_engine.runtime.drafts import Drafter
+from fireside_engine.runtime.pages import MAX_SEQUENCES, WINDOW_CHUNK, units_needed
+
+SNAPSHOT_INTERVAL = 1024  # tokens of a prompt
+SHARED_CHUNK = 128  # the most tokens of prompts in a step that replies are waiting for
+
+
+class Client(Protocol):
+    """Whoever asked for a sequence. Exactly one call of `ended` comes last."""
+
+    def began(self, cached: int) -> None: ...
+
+    def read(self, done: int, total: int) -> None: ...
+
+    def next_token(self, logits: Floats, history: NDArray[np.int32]) -> int | None:
+        """What follows `history`, or None to end."""
+
+    def ended(self, cancelled: bool, error: Exception | None) -> None: ...
+
+
+@dataclass(eq=False)
+class Sequence:
+    client: Client
+    tokens: NDArray[np.int32]  # the prompt, then room for the reply
+    length: int  # of the tokens that are known
+    logits_from: int  # the first position whose logits the client sees; past the prompt, it is only read
+    marks: set[int] = field(default_factory=set)  # lengths at which to keep a snapshot
+    drafter: Drafter = field(default_factory=Drafter)
+    memory: Memory | None = None
+    reading: bool = True  # it is working through known tokens, and not yet writing new ones
+    cancelled: bool = False
+
+    @property
+    def unread(self) -> int:
+        return self.length - (self.memory.length if self.memory else 0)
+
+
+class Scheduler:
+    def __init__(self, backend: Backend, cache: Cache, batch_size: int, speculate: bool) -> None:
+        self.backend, self.cache, self.batch_size = backend, cache, batch_size
+        self.waiting: list[Sequence] = []
+        self.running: list[Sequence] = []
+        self._state = cache.state
+        self._windowed = any(cache.state.windows)
+        self._speculate = speculate and not cache.state.slot_size  # recurrent state cannot take back a wrong guess
+        self._lock = Lock()  # makes a cancel and the start of a step happen in one order or the other
+        self._reading: list[Sequence] = []  # those whose prompt the running step reads
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self.running)
+
+    def submit(self, sequence: Sequence, boundary: int | None = None) -> None:
+        """`boundary` is where a later prompt will probably part from this one; without it, a retry is expected."""
+        if self._windowed or self._state.slot_size:
+            intervals = range(SNAPSHOT_INTERVAL, sequence.length, SNAPSHOT_INTERVAL)
+            sequence.marks |= {*intervals, min(boundary or sequence.length, sequence.length - 1)}
+        self.waiting.append(sequence)
+
+    def cancel(self, sequence: Sequence) -> None:
+        """From any thread. A step that is reading this sequence's prompt is cut short."""
+        with self._lock:
+            sequence.cancelled = True
+            if sequence in self._reading:
+                self.backend.interrupt(True)
+
+    def drop_cancelled(self) -> None:
+        for sequence in self.running + self.waiting:
+            if sequence.cancelled:
+                self._end(sequence)
+
+    def step(self) -> None:
+        self.drop_cancelled()
+        self._admit()
+        batch = self._gather()
+        if not batch:
+            return
+        with self._lock:
+            self._reading = [sequence for sequence, _ in batch if sequence.reading]
+            self.backend.interrupt(any(sequence.cancelled for sequence in self._reading))
+        logits = None
+        try:
+            logits = self.backend.forward([span for _, span in batch])
+        finally:
+            self._reading = []
+            if logits is None and self._state.slot_size:  # half a step has spoilt the recurrent state
+                for sequence, _ in reversed(batch):
+                    self._requeue(sequence)
+        if logits is None:
+            self.drop_cancelled()
+            return
+        row = 0
+        for sequence, span in batch:
+            self._advance(sequence, span, logits[row : row + span.wanted])
+            row += span.wanted
+
+    def _variant(self, sequence: Sequence) -> int:
+        return int(0 < self._state.threshold < sequence.length)
+
+    def _admit(self) -> None:
+        """In order, while the cache could hold every running sequence at its longest: none is ever thrown out."""
+        for sequence in list(self.waiting):
+            needs = np.sum([units_needed(self._state, len(each.tokens)) for each in (*self.running, sequence)], axis=0)
+            # One unit of each pool stays free, for the moment in which a shared one is copied.
+            fits = all(
+                not need or need < pool.size.capacity for need, pool in zip(needs, self.cache.pools, strict=True)
+            )
+            if not fits or len(self.running) == MAX_SEQUENCES:
+                return
+            reusable, variant = min(sequence.logits_from, sequence.length), self._variant(sequence)
+            if self._follows(sequence.tokens[:reusable], variant):
+                continue
+            sequence.memory = self.cache.open(sequence.tokens, reusable, variant)
+            self.waiting.remove(sequence)
+            self.running.append(sequence)
+            sequence.client.began(sequence.memory.length)
+            if not sequence.unread:
+                self._end(sequence)
+
+    def _follows(self, tokens: NDArray[np.int32], variant: int) -> bool:
+        """Whether to wait for a running sequence that is about to read much the same, so that it is read once."""
+        resumable = self.cache.resumable(tokens, variant)
+        for leader in self.running:
+            assert leader.memory
+            shared = common_length(leader.tokens[: leader.length], tokens)
+            worth_it = shared >= resumable + PAGE or shared == len(tokens) > resumable
+            if worth_it and leader.memory.variant == variant and leader.memory.length < shared:
+                leader.marks.add(shared)
+                return True
+        return False
+
+    def _gather(self) -> list[tuple[Sequence, Span]]:
+        """Replies first, then prompts in order, until the batch is full."""
+        batch: list[tuple[Sequence, Span]] = []
+        writers = sum(not sequence.reading for sequence in self.running)
+        room = min(self.batch_size, writers + SHARED_CHUNK) if writers else self.batch_size
+        for sequence in sorted(self.running, key=lambda each: each.reading):
+            memory = sequence.memory
+            assert memory
+            count = min(sequence.unread, room, WINDOW_CHUNK if self._windowed else room)
+            if not count:
+                break
+            start, end = memory.length, memory.length + count
+            if self._state.slot_size:  # recurrent state exists only at the end of a span
+                end = min([end, *(mark for mark in sequence.marks if mark > start)])
+            tokens = sequence.tokens[start:end].tolist()
+            if self._speculate and not sequence.reading and len(self.running) == 1:
+                tokens += self._draft(sequence)[: room - 1]
+            self.cache.extend(memory, start + len(tokens))
+            wanted = max(start + len(tokens) - max(start, sequence.logits_from), 0)
+            batch.append((sequence, Span(tokens, start, wanted, memory.pages, memory.slot, memory.variant)))
+            room -= len(tokens)
+        return batch
+
+    def _draft(self, sequence: Sequence) -> list[int]:
+        """It ends where the reply must end, or where the sequence would become another variant."""
+        limit = len(sequence.tokens)
+        if sequence.length <= self._state.threshold:
+            limit = min(limit, self._state.threshold)
+        return sequence.drafter.propose(sequence.tokens[: sequence.length])[: limit - sequence.length]
+
+    def _advance(self, sequence: Sequence, span: Span, logits: Floats) -> None:
+        memory, client, known = sequence.memory, sequence.client, sequence.length
+        assert memory
+        end = span.start + len(span.tokens)
+        if sequence.reading:
+            client.read(end, known)
+        finished, accepted = end == known and not span.wanted, end
+        try:
+            for length, row in enumerate(logits, end - span.wanted + 1):
+                token = client.next_token(row, sequence.tokens[:length])
+                if length < known:
+                    continue
+                finished, accepted = token is None, length
+                if token is not None:
+                    sequence.tokens[length], sequence.length, sequence.reading = token, length + 1, False
+                if length < end and token != span.tokens[length - span.start]:  # the draft was wrong from here on
+                    break
+        except ModelError as error:
+            self._end(sequence, error)
+            return
+        if end > known:
+            sequence.drafter.learn(accepted - known)
+        for mark in sorted(mark for mark in sequence.marks if span.start < mark <= accepted):
+            self.cache.snapshot(memory, mark)
+        self.cache.commit(memory, accepted)
+        if finished:
+            self._end(sequence)
+        elif self._variant(sequence) != memory.variant:  # every key changes, so the whole sequence is read again
+            self._requeue(sequence)
+
+    def _requeue(self, sequence: Sequence) -> None:
+        assert sequence.memory
+        self.cache.close(sequence.memory, keep=False)
+        sequence.logits_from = max(sequence.logits_from, sequence.memory.length)
+        sequence.memory, sequence.reading = None, True
+        self.running.remove(sequence)
+        self.waiting.insert(0, sequence)
+
+    def _end(self, sequence: Sequence, error: Exception | None = None) -> None:
+        if sequence.memory:
+            self.cache.close(sequence.memory, keep=error is None)
+        (self.running if sequence.memory else self.waiting).remove(sequence)
+        sequence.memory = None
+        sequence.client.ended(sequence.cancelled, error)

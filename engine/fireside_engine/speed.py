@@ -1,0 +1,60 @@
+"""Speed: measured on a loaded model, foretold from a header, and prepared for."""
+
+import re
+import time
+from threading import Event as Flag
+
+import numpy as np
+
+from fireside_engine.engine import Engine, reporter
+from fireside_engine.errors import ContextOverflow
+from fireside_engine.inspector import ModelInfo
+from fireside_engine.planner import default_threads
+from fireside_engine.requests import Progress, Request, Sampling
+
+COMMON_TYPES = ("Q8_0", "Q4_K", "Q6_K", "Q5_0", "Q4_0")
+STEP_SECONDS = 0.0004  # of a step, for what is not weights: sampling, attention in a short chat, waiting for threads
+_TEST = re.compile(r"(pp|tg)([1-9]\d*)(?:@(\d+))?")
+
+
+def prepare_kernels(progress: Progress | None = None, cancel: Flag | None = None) -> None:
+    """Compile the kernels that most models need, so that the first load is quick."""
+    from fireside_engine.backends.cpu.calibration import blank_backend
+
+    blank_backend(COMMON_TYPES, max(default_threads() - 1, 1), reporter(progress, cancel)).close()
+
+
+def expected_speed(info: ModelInfo, threads: int | None = None) -> float:
+    """Tokens per second at the start of a chat. The first call for a type takes a few seconds to calibrate."""
+    from fireside_engine.backends.cpu.calibration import bytes_per_second
+
+    return 1 / (info.step_bytes / bytes_per_second(info.step_type, threads or default_threads()) + STEP_SECONDS)
+
+
+def benchmark(engine: Engine, test: str, repeats: int = 3) -> list[float]:
+    """Tokens per second of each run, through the public API with sampling, after one run that warms up.
+
+    "pp512" reads 512 random tokens and draws one. "tg128" times 128 steps of a reply. "@4096" does either after that
+    many tokens.
+    """
+    if not (match := _TEST.fullmatch(test)):
+        raise ValueError(f"{test!r} is no test. Examples are pp512, tg128 and tg128@4096.")
+    reading, count, depth = match[1] == "pp", int(match[2]), int(match[3] or 0)
+    if depth + count + (not reading) > engine.context_size:
+        raise ContextOverflow(depth + count + (not reading), engine.context_size)
+    random = np.random.default_rng(0)
+    earlier = random.integers(engine.tokenizer.size, size=depth).tolist()
+
+    def run(count: int) -> float:
+        prompt = earlier + random.integers(engine.tokenizer.size, size=count if reading else 1).tolist()
+        if earlier:
+            engine.complete([Request(earlier, max_tokens=0)])
+        request = Request(prompt, max_tokens=1 if reading else count + 1, ignore_end=True, sampling=Sampling(seed=0))
+        start = time.perf_counter()
+        (reply,) = engine.complete([request])
+        return (
+            (len(prompt) - reply.cached_tokens) / (time.perf_counter() - start) if reading else reply.tokens_per_second
+        )
+
+    run(min(count, 512 if reading else 4))
+    return [run(count) for _ in range(repeats)]

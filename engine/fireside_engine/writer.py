@@ -1,0 +1,101 @@
+"""The scheduler's two clients: one writes a reply, the other collects a prompt's logits."""
+
+import secrets
+import time
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fireside_engine.ops import Floats
+from fireside_engine.requests import Choice, Event, Failure, Finish, Piece, Reading, Reply, Request, Sampling
+from fireside_engine.runtime.sampling import choose, require_finite
+from fireside_engine.text.stream import ReplyStream
+
+
+class ReplyWriter:
+    """Turns logits into tokens, and tokens into a request's events."""
+
+    def __init__(
+        self,
+        request_id: int,
+        request: Request,
+        sampling: Sampling,
+        limit: int,
+        stream: ReplyStream,
+        emit: Callable[[Event], None],
+    ) -> None:
+        self._id, self._request, self._sampling, self._limit = request_id, request, sampling, limit
+        self._stream, self._emit = stream, emit
+        self._seed = secrets.randbits(32) if sampling.seed is None else sampling.seed
+        self._pieces: list[Piece] = []
+        self._finish: Finish | None = None
+        self._cached: int | None = None
+        self._submitted = self._first = self._last = time.perf_counter()
+
+    def began(self, cached: int) -> None:
+        if self._cached is None:
+            self._cached = cached
+            self.read(cached, len(self._request.prompt))
+
+    def read(self, done: int, total: int) -> None:
+        self._emit(Reading(self._id, done, total))
+
+    def next_token(self, logits: Floats, history: NDArray[np.int32]) -> int | None:
+        choice = choose(logits, history, self._sampling, self._seed, self._request.alternatives)
+        delta = self._stream.push(choice.token)
+        self._last = time.perf_counter()
+        if not self._pieces:
+            self._first = self._last
+        choices: tuple[Choice, ...] = (choice,) if self._request.alternatives else ()
+        self._add(Piece(self._id, delta.text, delta.reasoning, (choice.token,), choices))
+        self._finish = delta.finish or ("length" if len(self._pieces) == self._limit else None)
+        return None if self._finish else choice.token
+
+    def ended(self, cancelled: bool, error: Exception | None) -> None:
+        if error:
+            self._emit(Failure(self._id, error))
+            return
+        rest = self._stream.flush()
+        if rest.text or rest.reasoning:
+            self._add(Piece(self._id, rest.text, rest.reasoning))
+        tokens = [token for piece in self._pieces for token in piece.tokens]
+        seconds = self._last - self._first
+        reply = Reply(
+            request_id=self._id,
+            tokens=tokens,
+            text="".join(piece.text for piece in self._pieces),
+            reasoning="".join(piece.reasoning for piece in self._pieces),
+            finish=self._finish or ("cancelled" if cancelled else "length"),
+            prompt_tokens=len(self._request.prompt),
+            cached_tokens=self._cached or 0,
+            seed=self._seed,
+            choices=tuple(choice for piece in self._pieces for choice in piece.choices),
+            first_token_seconds=self._first - self._submitted,
+            tokens_per_second=(len(tokens) - 1) / seconds if seconds else 0.0,
+        )
+        self._emit(reply)
+
+    def _add(self, piece: Piece) -> None:
+        self._pieces.append(piece)
+        self._emit(piece)
+
+
+class LogitsCollector:
+    def __init__(self, rows: int, vocabulary: int) -> None:
+        self.logits = np.empty((rows, vocabulary), np.float32)
+        self.done = False
+        self.error: Exception | None = None
+
+    def began(self, cached: int) -> None:
+        pass
+
+    def read(self, done: int, total: int) -> None:
+        pass
+
+    def next_token(self, logits: Floats, history: NDArray[np.int32]) -> None:
+        require_finite(logits.max())
+        self.logits[len(history) - 1] = logits
+
+    def ended(self, cancelled: bool, error: Exception | None) -> None:
+        self.done, self.error = True, error
