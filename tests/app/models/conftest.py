@@ -8,7 +8,6 @@ import pytest
 from huggingface_hub import constants, hf_api
 from huggingface_hub.utils._http import default_client_factory
 from safetensors.numpy import save
-from tiny import write_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from fireside.core.models import places, transfer
@@ -17,6 +16,7 @@ from fireside.core.models.library import Library
 from fireside.core.models.orders import Order
 from fireside_engine import read_header
 from hub_stand_in import Repo, StandIn
+from tiny import write_model
 
 
 @pytest.fixture(autouse=True)

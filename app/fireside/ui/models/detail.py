@@ -81,7 +81,7 @@ class RepositoryView(QStackedWidget):
 
     @property
     def order(self) -> Order | None:
-        return self.repository and self.offer and Order.of(self.repository, self.offer)
+        return Order.of(self.repository, self.offer) if self.repository and self.offer else None
 
     def clear(self) -> None:
         self.repository = self.offer = None

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from fireside.core.models.hub import Sort
 
 TYPING_PAUSE_MS = 350
-_SORTS: "dict[str, Sort]" = {"Downloads": "downloads", "Likes": "likes", "Newest": "last_modified"}
+_SORTS: "tuple[tuple[str, Sort], ...]" = (("Downloads", "downloads"), ("Likes", "likes"), ("Newest", "last_modified"))
 Answer = list[Summary] | tuple[Repository, str | None]
 
 
@@ -38,8 +38,8 @@ class DiscoverView(QWidget):
         self.field.returnPressed.connect(self.search)
         self._home = Button("", "quiet", self.go_home, icon="left", name="Back to the recommended models")
         self.sorts = QButtonGroup(self)
-        for label in _SORTS:
-            self.sorts.addButton(button := Button(label, "quiet", self.search))
+        for index, (label, _) in enumerate(_SORTS):
+            self.sorts.addButton(button := Button(label, "quiet", self.search), index)
             button.setCheckable(True)
         self.sorts.buttons()[0].setChecked(True)
         self._sorting = holding(row(6, Label("Sort by", "small"), 4, *self.sorts.buttons(), spacing=2))
@@ -81,7 +81,7 @@ class DiscoverView(QWidget):
 
     def search(self) -> None:
         self._typing.stop()
-        text, sort = self.field.text().strip(), _SORTS[self.sorts.checkedButton().text()]
+        text, sort = self.field.text().strip(), _SORTS[self.sorts.checkedId()][1]
         if not self.results.isVisible():  # earlier results stay until the new ones come
             self.notice.say("", "Asking Hugging Face…")
             self._show(self.notice)
@@ -128,12 +128,12 @@ class DiscoverView(QWidget):
         facts = joined(owner, summary.parameters and figures.amount(summary.parameters), summary.gated and "Gated")
         if summary.family and summary.family not in supported_families():
             return Line(name, facts, "Not supported", summary, warning=True)
-        corner = {
-            "Downloads": f"{figures.amount(summary.downloads)} downloads",
-            "Likes": f"{figures.amount(summary.likes)} likes",
-            "Newest": figures.day(summary.updated) if summary.updated else "",
-        }
-        return Line(name, facts, corner[self.sorts.checkedButton().text()], summary)
+        figure_by_sort = (
+            f"{figures.amount(summary.downloads)} downloads",
+            f"{figures.amount(summary.likes)} likes",
+            figures.day(summary.updated) if summary.updated else "",
+        )
+        return Line(name, facts, figure_by_sort[self.sorts.checkedId()], summary)
 
     def _open_result(self, summary: Summary) -> None:
         self._split.arrange(True, True)

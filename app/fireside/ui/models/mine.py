@@ -1,6 +1,7 @@
 """My models: everything on this computer, wherever it lies. It works offline."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from PySide6.QtCore import Qt, QUrl
@@ -30,7 +31,7 @@ class MyModelsView(QWidget):
         self.list, self.detail, self.notice = LineList("My models"), EntryView(service), Notice()
         self._split = ListAndDetail(self.list, self.detail)
         self.list.picked.connect(self._open)
-        self.list.taken.connect(lambda entry: entry.info and service.choose(entry.path))
+        self.list.taken.connect(self._take)
         self._stack = QStackedWidget()
         self._stack.addWidget(self.notice)
         self._stack.addWidget(self._split)
@@ -38,7 +39,7 @@ class MyModelsView(QWidget):
         bar = row(self.field, Button("Open a GGUF file…", "", open_file), self.folders, margins=(24, 18, 24, 6))
         self.setLayout(column(bar, self._stack, row(self.summary, margins=(36, 0, 24, 12)), spacing=6))
         self.setFocusProxy(self.field)
-        self.field.returnPressed.connect(lambda: self.list.lines and self.list.taken.emit(self.list.lines[0].value))
+        self.field.returnPressed.connect(self.list.take_current)
         service.libraryChanged.connect(self._refresh)
         service.moveProgressed.connect(self._summarise)
 
@@ -75,6 +76,10 @@ class MyModelsView(QWidget):
         else:
             self.notice.say("", "Looking for models on this computer…")
 
+    def _take(self, entry: Entry) -> None:
+        if entry.info:
+            self._service.choose(entry.path)
+
     def _open(self, entry: Entry) -> None:
         self._wanted = entry.path
         self._split.arrange(True, True)
@@ -93,9 +98,7 @@ class MyModelsView(QWidget):
         menu.clear()
         menu.addAction("Look for models in another folder…", lambda: self._with_folder(self._service.add_file))
         for folder in self._service.library.record().added_folders:
-            menu.addAction(
-                literal(f"Stop looking in {folder}"), lambda folder=folder: self._service.forget(Path(folder))
-            )
+            menu.addAction(literal(f"Stop looking in {folder}"), partial(self._service.forget, Path(folder)))
         menu.addSeparator()
         move = menu.addAction("Move Fireside's models folder…", lambda: self._with_folder(self._service.move_folder))
         move.setEnabled(not self._service.moving)
@@ -132,7 +135,7 @@ class EntryView(Page):
             grid.addWidget(Label(label, "muted"), index, 0)
             grid.addWidget(value, index, 1)
         self.delete = Button("Delete…", "danger", lambda: self._ask(True))
-        self.forget = Button("Remove from the list", "", lambda: self.entry and service.forget(self.entry.path))
+        self.forget = Button("Remove from the list", "", self._forget)
         self._buttons = holding(row(Button("Show in folder", "", self._reveal), self.delete, self.forget, None))
         self._foreign = prose("Fireside uses this file where it is, and never changes or deletes it.", "small")
         self.question, self._question_words = Card("problem"), prose()
@@ -177,6 +180,10 @@ class EntryView(Page):
         if self.entry:
             self._service.delete(self.entry.path)
         self._ask(False)
+
+    def _forget(self) -> None:
+        if self.entry:
+            self._service.forget(self.entry.path)
 
     def _chat(self) -> None:
         if self.entry:

@@ -127,7 +127,7 @@ class LineList(QListWidget):
         self.setVerticalScrollMode(QListWidget.ScrollMode.ScrollPerPixel)
         self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self.itemSelectionChanged.connect(self._tell)
-        self.doubleClicked.connect(lambda index: self.taken.emit(self.lines[index.row()].value))
+        self.doubleClicked.connect(self.take_current)
 
     def show_lines(self, lines: Sequence[Line], selected: int | None = None) -> None:
         self.blockSignals(True)
@@ -142,9 +142,13 @@ class LineList(QListWidget):
         for index in self.selectedIndexes():
             self.picked.emit(self.lines[index.row()].value)
 
+    def take_current(self) -> None:
+        for index in self.selectedIndexes():
+            self.taken.emit(self.lines[index.row()].value)
+
     def keyPressEvent(self, event: QKeyEvent) -> None:
-        if event.key() in (Qt.Key.Key_Return, Qt.Key.Key_Enter) and self.selectedIndexes():
-            self.taken.emit(self.lines[self.currentRow()].value)
+        if event.key() in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
+            self.take_current()
         else:
             super().keyPressEvent(event)
 

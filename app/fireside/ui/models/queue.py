@@ -3,9 +3,10 @@
 from PySide6.QtWidgets import QScrollArea, QWidget
 
 from fireside.core.models.downloads import Download
+from fireside.core.models.orders import Order
 from fireside.services.models import ModelService
 from fireside.ui.models.parts import holding, prose, show_text
-from fireside.ui.models.tray import next_step, take_next_step
+from fireside.ui.models.tray import StepButton
 from fireside.ui.widgets import Button, Card, ElidedLabel, Label, ProgressBar, column, row, rule
 
 MAX_HEIGHT = 210
@@ -30,32 +31,24 @@ class QueuePanel(Card):
             gone.deleteLater()
         for key, download in downloads.items():
             if key not in self.rows:
-                self.rows[key] = DownloadRow(self._service)
+                self.rows[key] = DownloadRow(self._service, download.order)
                 self._column.addWidget(self.rows[key])
                 self.rows[key].show()
             self.rows[key].show_download(download)
         self._column.invalidate()
-        self.setFixedHeight(
-            min(
-                MAX_HEIGHT,
-                self._column.totalHeightForWidth(self.width())
-                if self._column.hasHeightForWidth()
-                else self._column.sizeHint().height(),
-            )
-            + 1
-        )
+        height = max(self._column.totalHeightForWidth(self.width()), self._column.minimumSize().height())
+        self.setFixedHeight(min(MAX_HEIGHT, height) + 1)
         self.setVisible(bool(downloads))
 
 
 class DownloadRow(QWidget):
-    def __init__(self, service: ModelService) -> None:
+    def __init__(self, service: ModelService, order: Order) -> None:
         super().__init__()
-        self._download: Download | None = None
         self.name, self.status, self.problem = ElidedLabel(role="strong"), Label(role="small"), prose(role="error")
         self.bar = ProgressBar("Download")
-        self.step = Button(clicked=lambda: self._download and take_next_step(service, self._download))
+        self.step = StepButton(service)
         self.step.setMinimumWidth(92)
-        self.cancel = Button("", "quiet", lambda: self._download and service.remove_download(self._download.order))
+        self.cancel = Button("", "quiet", lambda: service.remove_download(order))
         self.cancel.setMinimumWidth(66)
         body = column(row(self.name, None, self.status), self.bar, self.problem, spacing=6)
         layout = row(body, 12, self.step, self.cancel, spacing=4)
@@ -63,7 +56,7 @@ class DownloadRow(QWidget):
         self.setLayout(layout)
 
     def show_download(self, download: Download) -> None:
-        self._download, progress = download, download.progress
+        progress = download.progress
         self.name.setText(download.order.name)
         statuses = {
             "running": str(progress),
@@ -75,5 +68,5 @@ class DownloadRow(QWidget):
         self.status.setText(statuses[download.state])
         self.bar.set_fraction(progress.fraction)
         show_text(self.problem, str(download.error or ""))
-        self.step.setText(next_step(download))
+        self.step.follow(download)
         self.cancel.setText("Dismiss" if download.state == "done" else "Cancel")

@@ -10,17 +10,27 @@ _URGENCY = ("running", "waiting", "done", "failed", "paused")
 _STEPS = {"running": "Pause", "waiting": "Pause", "paused": "Resume", "failed": "Try again", "done": "Chat"}
 
 
-def next_step(download: Download) -> str:
-    return _STEPS[download.state]
+class StepButton(Button):
+    """What a download needs next: Pause, Resume, Try again or Chat."""
 
+    def __init__(self, service: ModelService, role: str = "") -> None:
+        super().__init__(role=role, clicked=self._take)
+        self._service = service
+        self._download: Download | None = None
 
-def take_next_step(service: ModelService, download: Download) -> None:
-    if download.state == "done":
-        service.choose(service.target(download.order))
-    elif download.active:
-        service.pause_download(download.order)
-    else:
-        service.download(download.order)
+    def follow(self, download: Download) -> None:
+        self._download = download
+        self.setText(_STEPS[download.state])
+
+    def _take(self) -> None:
+        if not (download := self._download):
+            return
+        if download.state == "done":
+            self._service.choose(self._service.target(download.order))
+        elif download.active:
+            self._service.pause_download(download.order)
+        else:
+            self._service.download(download.order)
 
 
 class DownloadTray(Card):
@@ -29,13 +39,12 @@ class DownloadTray(Card):
     def __init__(self, service: ModelService, parent: QWidget | None = None) -> None:
         super().__init__("card", parent)
         self._service = service
-        self._download: Download | None = None
         self.name, self.status, self.bar = (
             ElidedLabel(role="strong"),
             ElidedLabel(role="small"),
             ProgressBar("Download"),
         )
-        self.step = Button("", "tiny", lambda: self._download and take_next_step(service, self._download))
+        self.step = StepButton(service, "tiny")
         inner = column(self.name, self.bar, margins=(0, 0, 6, 0))
         self.setLayout(column(inner, row(self.status, None, self.step), spacing=5, margins=(11, 9, 5, 5)))
         service.downloadsChanged.connect(self._refresh)
@@ -46,12 +55,12 @@ class DownloadTray(Card):
         self.setVisible(bool(downloads))
         if not downloads:
             return
-        download = self._download = downloads[0]
+        download = downloads[0]
         others = sum(each.active for each in downloads[1:])
         statuses = {"waiting": "In the queue", "paused": "Paused", "failed": "Stopped", "done": "Ready"}
         status = "Disk full" if download.error and download.error.cause == "disk" else statuses.get(download.state)
         self.name.setText(download.order.name)
         self.status.setText((status or download.progress.outlook) + (f" · {others} more" if others else ""))
         self.bar.set_fraction(download.progress.fraction)
-        self.step.setText(next_step(download))
+        self.step.follow(download)
         set_tip(self, f"{download.order.name}\n{download.error or download.progress.amounts}")
