@@ -168,9 +168,19 @@ def test_a_missing_template_is_guessed_and_labelled(conformance, name, guess, ex
     assert shown(template, [user("Hi")]) == expected
 
 
+def test_a_tuned_models_name_or_eos_outweighs_a_base_familys_name():
+    for name, controls in (("Qwen2 1B Instruct", ["<s>", "</s>", "<|im_end|>"]), ("Qwen3 1B", ["<s>", "<|im_end|>"])):
+        metadata = byte_level([*controls, "<|im_start|>"], template=None) | {"general.name": name}
+        assert chat_template(metadata).origin == "guessed"
+
+
 @pytest.mark.parametrize(
     "metadata",
-    [byte_level(["<s>", "</s>"], template=None), byte_level(template=None) | {"general.name": "Tiny-1B-Base"}],
+    [
+        byte_level(["<s>", "</s>"], template=None),
+        byte_level(template=None) | {"general.name": "Gemma 3 270m"},
+        byte_level(template=None) | {"general.name": "Tiny-1B-Base"},
+    ],
 )
 def test_a_base_model_gets_plain_completion(metadata):
     template = chat_template(metadata)

@@ -50,7 +50,7 @@ _GUESSES = (  # fine-tunes add ChatML's tokens to a vocabulary that has others, 
 )
 
 
-def guess_template(controls: Mapping[str, int], model_name: str) -> Guess | None:
+def guess_template(controls: Mapping[str, int], eos: int | None, model_name: str) -> Guess | None:
     """None for a base model: one whose name says so, or whose vocabulary has no tokens for turns."""
     words = set(re.split("[^a-z]+", model_name.lower()))
     tuned = bool(words & {"instruct", "chat", "it"})
@@ -58,7 +58,9 @@ def guess_template(controls: Mapping[str, int], model_name: str) -> Guess | None
         return None
     for guess in _GUESSES:
         if all(token in controls for token in guess.tokens):
-            return guess
+            # These families' base models have the tokens too, but neither the name nor the EOS of a tuned model.
+            doubtful = words & {"gemma", "llama", "qwen", "smollm"} and not tuned
+            return None if doubtful and all(controls[token] != eos for token in guess.tokens) else guess
     if tuned and words & {"mistral", "mixtral", "llama"}:  # before [INST] became a token
         return Guess("Mistral", (), _MISTRAL.source.replace("'[INST]'", "'[INST] '").replace("'[/INST]'", "' [/INST]'"))
     return None

@@ -128,7 +128,9 @@ class ChatTemplate:
         elif own.strip():
             self.source, self.origin = own, "file"
         elif guess := guess_template(
-            self.tokenizer.controls, f"{metadata.get('general.name', '')} {metadata.get('general.finetune', '')}"
+            self.tokenizer.controls,
+            self.tokenizer.eos,
+            f"{metadata.get('general.name', '')} {metadata.get('general.finetune', '')}",
         ):
             self.source, self.origin = guess.source, "guessed"
             return f"The file has no chat template; {guess.name} was guessed from its vocabulary."
