@@ -1,5 +1,6 @@
 """The text of files that the user attaches."""
 
+import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -41,7 +42,8 @@ def decode(data: bytes) -> tuple[str, str]:
     import chardet
 
     options: Any = {"max_bytes": len(data) or 1, "prefer_superset": False, "no_match_encoding": None}
-    encoding = chardet.detect(data, encoding_era=chardet.EncodingEra.MODERN_WEB, **options)["encoding"]
+    uncoloured = re.sub(rb"\x1b\[[0-9;]*[mK]", b"", data)  # a terminal's colour codes would pass for binary data
+    encoding = chardet.detect(uncoloured, encoding_era=chardet.EncodingEra.MODERN_WEB, **options)["encoding"]
     if encoding is None:
         raise DocumentError("it is not text, PDF or DOCX")
     return data.decode(encoding), encoding.upper()

@@ -144,6 +144,8 @@ def add_choice(menu: QMenu, name: str, checked: bool, chosen: Callable[[], objec
 def show_menu(menu: QMenu, below: QWidget) -> None:
     """Open a menu that was made for this one use."""
     menu.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
+    menu.aboutToHide.connect(below.update)
+    below.setAttribute(Qt.WidgetAttribute.WA_UnderMouse, False)  # the menu takes the pointer without a leave event
     menu.popup(below.mapToGlobal(QPoint(0, below.height() + 4)))
 
 

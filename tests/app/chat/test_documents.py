@@ -9,6 +9,7 @@ WESTERN = "Name;Preis\nMüller’s café;12,50 €\nStraße – größer;7\n"
 TEXTS = {
     "utf-8": "猫🙂é\nplain",
     "utf-8-sig": "猫🙂é\nplain",
+    "ascii": "\x1b[31mred\x1b[0m log\n" * 3,
     "utf-16": WESTERN,
     "utf-16-be": WESTERN,
     "cp1252": WESTERN,

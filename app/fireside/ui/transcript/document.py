@@ -31,6 +31,7 @@ from fireside.services.supplies import FORMULA_SIZE, SupplyService
 from fireside.ui import theme
 
 CODE_PADDING = 15
+INLINE_CODE_PADDING = 4
 _HEADING_SCALES = (1.4, 1.25, 1.12, 1.0, 1.0, 1.0)
 _KEEP = QTextCursor.MoveMode.KeepAnchor
 _ALIGNMENTS = {"center": Qt.AlignmentFlag.AlignHCenter, "right": Qt.AlignmentFlag.AlignRight}
@@ -136,6 +137,10 @@ class Builder:
         cursor, previous = self._cursor, self.blocks[-1] if self.blocks else None
         cursor.movePosition(QTextCursor.MoveOperation.End)
         self._anchors.append(cursor.position())
+        if previous is None:  # Qt ignores the top margin of a document's first block
+            page = self.document.rootFrame().frameFormat()
+            page.setTopMargin(self.size * 0.75 if block.kind == "language" else 1)
+            self.document.rootFrame().setFrameFormat(page)
         if block.kind == "cell":
             self._enter_cell(block, previous)
         elif previous and previous.kind != "cell":
@@ -159,6 +164,7 @@ class Builder:
             shape.setWidth(QTextLength(QTextLength.Type.PercentageLength, 100))
             shape.setLeftMargin(self.left(block))
             shape.setTopMargin(self.size * 0.6 if previous else 0)
+            shape.setBottomMargin(self.size * 0.9)
             table = self._tables[len(self.blocks)] = self._cursor.insertTable(1, columns, shape)
             self._cursor.movePosition(QTextCursor.MoveOperation.End)
             self._collapse()
@@ -182,7 +188,7 @@ class Builder:
         elif previous is None or kind in ("plain", "cell"):
             gap = 0
         elif previous.kind == "code":
-            gap += size * 0.6
+            gap += size * 0.9
         if kind in ("language", "code"):
             shape.setRightMargin(CODE_PADDING)
             shape.setLayoutDirection(Qt.LayoutDirection.LeftToRight)
@@ -199,7 +205,8 @@ class Builder:
             shape.setTextIndent(-min(hang, self.left(block)))
             shape.setTabPositions([QTextOption.Tab(hang, QTextOption.TabType.LeftTab)])
         self._cursor.setBlockFormat(shape)
-        self._cursor.setBlockCharFormat(self._format(kind, block.level, Style.NONE, ""))
+        if kind != "cell":  # where this would replace the cell's own format
+            self._cursor.setBlockCharFormat(self._format(kind, block.level, Style.NONE, ""))
 
     def _write(self, block: Block, runs: Sequence[Run]) -> None:
         header = Style.BOLD if block.kind == "cell" and block.cell[0] == 0 else Style.NONE
@@ -208,6 +215,19 @@ class Builder:
                 self._cursor.insertImage(self._formula(run.text, block.kind == "maths"))
             else:
                 self._cursor.insertText(run.text, self._format(block.kind, block.level, run.style | header, run.detail))
+            if run.style & Style.CODE:
+                self._widen(self._cursor.position() - units(run.text))
+                self._widen(self._cursor.position())
+
+    def _widen(self, position: int) -> None:
+        """Make room for the padding of inline code, after the character that ends here."""
+        cursor, look = QTextCursor(self.document), QTextCharFormat()
+        look.setFontLetterSpacingType(QFont.SpacingType.AbsoluteSpacing)
+        look.setFontLetterSpacing(INLINE_CODE_PADDING)
+        cursor.setPosition(position)
+        if not cursor.atBlockStart():
+            cursor.movePosition(QTextCursor.MoveOperation.PreviousCharacter, _KEEP)
+            cursor.mergeCharFormat(look)
 
     def _make_format(self, kind: str, level: int, style: Style, detail: str) -> QTextCharFormat:
         colours, look = theme.colours(), QTextCharFormat()

@@ -24,7 +24,7 @@ from fireside.core.outline import Outline, Style, plain_blocks
 from fireside.services.supplies import SupplyService
 from fireside.services.timing import timer
 from fireside.ui import theme
-from fireside.ui.transcript.document import CODE_PADDING, Builder, characters
+from fireside.ui.transcript.document import CODE_PADDING, INLINE_CODE_PADDING, Builder, characters
 from fireside.ui.widgets import CopyButton, set_tip
 
 CHUNK = 3000  # characters laid out in one go; a longer text takes several turns of the event loop
@@ -120,7 +120,7 @@ class TextView(QTextEdit):
         if not self.isVisible():
             return
         ends_in_code = bool(self.builder.blocks) and self.builder.blocks[-1].kind == "code"
-        height = math.ceil(self.document().size().height() + (self.builder.size if ends_in_code else 0))
+        height = math.ceil(self.document().size().height() + (self.builder.size * 1.2 if ends_in_code else 0))
         if height != self.height():
             self.setFixedHeight(height)
 
@@ -168,14 +168,14 @@ class TextView(QTextEdit):
         left, middle = self.builder.left(self.builder.blocks[top]) + 0.5, head.top() + size * 0.5
         upper, divide = round(middle - size * 1.15) + 0.5, round(middle + size * 1.15) + 0.5
         card = QRectF(
-            QPointF(left, upper), QPointF(self.width() - 0.5, round(self._area(bottom).bottom() + size * 0.6) + 0.5)
+            QPointF(left, upper), QPointF(self.width() - 0.5, round(self._area(bottom).bottom() + size * 0.95) + 0.5)
         )
         painter.setPen(QColor(colours.line))
         painter.setBrush(QColor(colours.sunken))
         painter.drawRoundedRect(card, 10, 10)
         painter.drawLine(QPointF(card.left(), divide), QPointF(card.right(), divide))
         # Placing a button when its card is painted spares the layout of cards that are out of sight.
-        button.move(self.width() - button.width() - CODE_PADDING // 3, round(middle - button.height() / 2) + 1)
+        button.move(self.width() - button.width() - CODE_PADDING // 3, round(middle - button.height() / 2))
         button.show()
 
     def _paint_behind(self, painter: QPainter, index: int) -> None:
@@ -189,7 +189,7 @@ class TextView(QTextEdit):
             painter.fillRect(QRectF(1, round(top), 3, round(area.bottom()) - round(top)), QColor(colours.track))
         for start, end, run in builder.placed_runs(index) if block.kind not in ("code", "plain") else ():
             if run.style & Style.CODE:
-                self._fill(painter, start, end, QColor(colours.raised), 2.5)
+                self._fill(painter, start, end, QColor(colours.raised), INLINE_CODE_PADDING, 0)
         if block.runs and (self._tints or self._mark):
             low, high = block.runs[0].offset, block.runs[-1].offset + len(block.runs[-1].text)
             near = self._tints[bisect.bisect_right(self._tints, low, key=lambda tint: tint[1]) :]
@@ -198,12 +198,12 @@ class TextView(QTextEdit):
                 colour = QColor(colours.selection)
                 colour.setAlphaF(strength)
                 for start, end in builder.spans(index, first, last):
-                    self._fill(painter, start, end, colour, 1.5)
+                    self._fill(painter, start, end, colour, 1.5, 1.5)
 
-    def _fill(self, painter: QPainter, start: int, end: int, colour: QColor, padding: float) -> None:
+    def _fill(self, painter: QPainter, start: int, end: int, colour: QColor, before: float, after: float) -> None:
         painter.setBrush(colour)
         for area in self._areas(start, end):
-            painter.drawRoundedRect(area.adjusted(-padding, -1, padding, 1), 4, 4)
+            painter.drawRoundedRect(area.adjusted(-before, -1, after, 1), 4, 4)
 
     def _areas(self, start: int, end: int) -> Iterator[QRectF]:
         """The rectangles, one a line, of a span within one block."""

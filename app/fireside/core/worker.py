@@ -1,0 +1,304 @@
+"""The one thread that owns the engine: a loop over a queue of plain-data commands, answered by plain-data events."""
+
+import dataclasses
+import datetime
+import logging
+import queue
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fireside.core.chats import Attachment
+from fireside.core.fitting import Fit, Fitter, Messages
+from fireside_engine import (
+    Cancelled,
+    ChatTemplate,
+    ContextOverflow,
+    Engine,
+    EngineError,
+    Event,
+    Failure,
+    ModelInfo,
+    Reply,
+    Request,
+    Tokenizer,
+    default_threads,
+    inspect_model,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Conversation:
+    """What the worker fits into the context to make a prompt."""
+
+    system: str
+    messages: Messages
+    date: datetime.date | None = None
+    thinking: bool | str | None = None
+    continue_last: bool = False
+    begun: Sequence[int] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Load:
+    """Replaces the model, and cancels whatever the old one was doing. A path of None only unloads."""
+
+    job: int
+    path: Path | None
+    arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tune:
+    batch_size: int
+    threads: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Generate:
+    """Answered by Started, the engine's events with the job as their request_id, and last a Reply or a Failure."""
+
+    job: int
+    request: Request
+    conversation: Conversation | None = None  # if given, it makes the request's prompt
+
+
+@dataclasses.dataclass(frozen=True)
+class Measure:
+    """Answered by Measured or a Failure."""
+
+    job: int
+    conversation: Conversation
+    attachments: Sequence[Attachment] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Loading:
+    job: int
+    doing: str
+    fraction: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    """The tokenizer and the template work from any thread."""
+
+    job: int
+    path: Path
+    info: ModelInfo
+    context_size: int
+    device: str
+    tokenizer: Tokenizer
+    template: ChatTemplate
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadFailed:
+    job: int
+    error: Exception
+    info: ModelInfo | None  # present if the file is sound, so that other settings may work
+
+
+@dataclasses.dataclass(frozen=True)
+class Started:
+    job: int
+    prompt: Sequence[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Measured:
+    job: int
+    tokens: int  # the context's size or more if the last turn is too large; then there is no fit
+    fit: Fit | None
+    attachment_tokens: tuple[int, ...]
+
+
+Command = Load | Tune | Generate | Measure
+Report = Loading | Loaded | LoadFailed | Started | Measured | Event
+
+
+class Worker:
+    """`send`, `stop` and `close` work from any thread. `report` is called on the worker's thread.
+
+    Jobs are numbers that the caller chooses, each used once.
+    """
+
+    def __init__(self, report: Callable[[Report], None]) -> None:
+        self._report = report
+        self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()  # guards the three fields below
+        self._engine: Engine | None = None
+        self._stops: dict[int, threading.Event] = {}  # of every load and reply that has not ended
+        self._jobs: dict[int, int] = {}  # the engine's request id -> job
+        self._fitter: Fitter | None = None
+        self._thread = threading.Thread(target=self._run, name="engine worker", daemon=True)
+        self._thread.start()
+
+    def send(self, command: Command) -> None:
+        if isinstance(command, Load):
+            self.stop()
+        if isinstance(command, Load | Generate):
+            with self._lock:
+                self._stops[command.job] = threading.Event()
+        self._commands.put(command)
+
+    def stop(self, job: int | None = None) -> None:
+        """Stop a load or a reply, or all of them. It is a flag, so it reaches a thread that is busy."""
+        with self._lock:
+            for each, flag in self._stops.items():
+                if job in (each, None):
+                    flag.set()
+            for request_id, each in self._jobs.items():
+                if job in (each, None) and self._engine:
+                    self._engine.cancel(request_id)
+
+    def close(self, timeout: float | None = None) -> bool:
+        """Stop everything, and say whether the thread ended in time."""
+        self.stop()
+        self._commands.put(None)
+        self._thread.join(timeout)
+        return not self._thread.is_alive()
+
+    def _run(self) -> None:
+        while True:
+            if self._jobs and self._commands.empty():
+                self._step()
+            elif (command := self._commands.get()) is None:
+                return self._unload()
+            else:
+                try:
+                    self._obey(command)
+                except Exception as error:  # the thread must outlive any one command
+                    self._fail(getattr(command, "job", 0), error)
+
+    def _obey(self, command: Command) -> None:
+        if isinstance(command, Load):
+            self._load(command)
+        elif isinstance(command, Tune):
+            if self._engine:
+                self._engine.batch_size = command.batch_size
+                self._engine.threads = command.threads or default_threads()
+        elif isinstance(command, Generate):
+            self._generate(command)
+        else:
+            self._measure(command)
+
+    def _load(self, command: Load) -> None:
+        job, path = command.job, command.path
+        self._unload()
+        try:
+            if path is None or self._stops[job].is_set():
+                raise Cancelled("Loading was stopped.")
+            engine = Engine(
+                path,
+                **command.arguments,
+                progress=lambda doing, fraction: self._report(Loading(job, doing, fraction)),
+                cancel=self._stops[job],
+            )
+        except Exception as error:
+            _log(error)
+            self._end(job, LoadFailed(job, error.with_traceback(None), _inspect(path, error)))
+            return
+        with self._lock:
+            self._engine = engine
+        self._fitter = Fitter(engine.template, engine.tokenizer, engine.context_size)
+        loaded = Loaded(job, path, engine.info, engine.context_size, engine.device, engine.tokenizer, engine.template)
+        self._end(job, loaded)
+
+    def _unload(self) -> None:
+        with self._lock:
+            for request_id in self._jobs:
+                self._require_engine().cancel(request_id)
+        while self._jobs:
+            self._step()
+        with self._lock:
+            engine, self._engine, self._fitter = self._engine, None, None
+        if engine:
+            engine.close()
+
+    def _require_engine(self) -> Engine:
+        if self._engine is None:
+            raise EngineError("No model is loaded.")
+        return self._engine
+
+    def _fit(self, chat: Conversation) -> Fit:
+        self._require_engine()
+        assert self._fitter
+        options = {"date": chat.date, "thinking": chat.thinking, "continue_last": chat.continue_last}
+        return self._fitter.fit(chat.system, chat.messages, chat.begun, **options)
+
+    def _generate(self, command: Generate) -> None:
+        if self._stops[command.job].is_set():
+            raise Cancelled("The reply was stopped.")
+        engine, request = self._require_engine(), command.request
+        if command.conversation:
+            request = dataclasses.replace(request, prompt=self._fit(command.conversation).prompt)
+        request_id = engine.submit(request)
+        with self._lock:
+            self._jobs[request_id] = command.job
+            if self._stops[command.job].is_set():
+                engine.cancel(request_id)
+        self._report(Started(command.job, request.prompt))
+
+    def _measure(self, command: Measure) -> None:
+        try:
+            fit = self._fit(command.conversation)
+            tokens = len(fit.prompt)
+        except ContextOverflow as overflow:
+            fit, tokens = None, overflow.prompt_tokens
+        assert self._fitter
+        costs = tuple(self._fitter.count(attachment.text) for attachment in command.attachments)
+        self._report(Measured(command.job, tokens, fit, costs))
+
+    def _step(self) -> None:
+        engine = self._require_engine()
+        try:
+            events = engine.step()
+        except Exception as error:
+            for request_id in self._jobs:
+                engine.cancel(request_id)
+            _log(error)
+            events = [Failure(request_id, error) for request_id in self._jobs]
+        for event in events:
+            if (job := self._jobs.get(event.request_id)) is None:
+                continue
+            renamed = dataclasses.replace(event, request_id=job)
+            if isinstance(event, Reply | Failure):
+                with self._lock:
+                    del self._jobs[event.request_id]
+                self._end(job, renamed)
+            else:
+                self._report(renamed)
+
+    def _fail(self, job: int, error: Exception) -> None:
+        _log(error)
+        self._end(job, Failure(job, error.with_traceback(None)))
+
+    def _end(self, job: int, report: Report) -> None:
+        with self._lock:
+            self._stops.pop(job, None)
+        self._report(report)
+
+
+def describe(error: Exception) -> str:
+    """An error as a sentence for the user."""
+    if isinstance(error, MemoryError):
+        return "The computer ran out of memory."
+    return str(error) if _expected(error) else f"Something went wrong: {type(error).__name__}: {error}"
+
+
+def _expected(error: Exception) -> bool:
+    return isinstance(error, EngineError | ValueError | OSError)
+
+
+def _log(error: Exception) -> None:
+    if not _expected(error):
+        logging.getLogger(__name__).error("The engine failed", exc_info=error)
+
+
+def _inspect(path: Path | None, error: Exception) -> ModelInfo | None:
+    try:
+        return inspect_model(path) if path and not isinstance(error, Cancelled) else None
+    except Exception:  # the load's own error is the one to report
+        return None

@@ -1,0 +1,188 @@
+"""The worker as the window sees it: which model is loaded, and its events as signals at a pace that costs little."""
+
+import collections
+import itertools
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from PySide6.QtCore import QObject, Qt, Signal
+
+from fireside.core import worker
+from fireside.core.settings import SETTINGS, Settings, engine_arguments
+from fireside.core.store import Store
+from fireside.services.timing import timer
+from fireside_engine import Cancelled, ModelInfo, Piece
+
+# Redrawing takes a core from the engine, so it may use only this share of the time.
+DRAWING_SHARE = 0.04
+SHORTEST_PAUSE, LONGEST_PAUSE = 0.033, 0.15
+RELOAD_DELAY_MS = 700
+
+
+class EngineService(QObject):
+    changed = Signal()  # the model or its state
+    progressed = Signal()
+    settingsChanged = Signal()
+    reported = Signal(list)  # the worker's reports about replies and measurements, in order
+    _woken = Signal()
+
+    def __init__(self, settings: Settings, store: Store, parent: QObject) -> None:
+        super().__init__(parent)
+        self.settings, self._store = settings, store
+        self.path: Path | None = None
+        self.state: Literal["unloaded", "loading", "ready", "failed"] = "unloaded"
+        self.info: ModelInfo | None = None
+        self.model: worker.Loaded | None = None  # present when ready
+        self.error = ""
+        self.names: Mapping[Path, str] = {}  # what the library calls its files
+        self.progress = ("", 0.0)
+        self._replying = False
+        self._jobs = itertools.count(1)
+        self._load_job = 0
+        self.arguments: Mapping[str, Any] = {}
+        self._reports: collections.deque[worker.Report] = collections.deque()
+        self._awake = False  # a drain is on its way, so the worker need not ask for one
+        self._cpu_at_drain, self._pause = time.thread_time(), SHORTEST_PAUSE
+        self._pacer = timer(self, self._drain)
+        self._settled = timer(self, self._apply_settings, RELOAD_DELAY_MS)
+        self._woken.connect(self._drain, Qt.ConnectionType.QueuedConnection)
+        self.worker = worker.Worker(self._receive)
+
+    @property
+    def name(self) -> str:
+        """Files often name themselves badly, so the name is the library's, less the quantisation."""
+        name = self.names.get(self.path, self.path.stem) if self.path else ""
+        ending = self.info.quantisation.lower() if self.info else ""
+        return (name[: -len(ending)].rstrip("-._: ") if ending and name.lower().endswith(ending) else "") or name
+
+    def new_job(self) -> int:
+        return next(self._jobs)
+
+    def values(self) -> dict[str, Any]:
+        return self.settings.values(self.path)
+
+    def set(self, **values: Any) -> None:
+        """Change settings. They are saved and applied once the user pauses, or before the next reply."""
+        for key, value in values.items():
+            self.settings.set(key, value, self.path)
+        self.settings_edited()
+
+    def settings_edited(self) -> None:
+        self._settled.start()
+        self.settingsChanged.emit()
+
+    def _apply_settings(self) -> None:
+        self.settings.save()
+        if self.state != "unloaded" and not self._replying and self._outdated():
+            self.load(self.path)
+        self._tune()
+
+    def _outdated(self) -> bool:
+        wanted = engine_arguments(self.values())
+        return any(SETTINGS[key].reload and value != self.arguments.get(key) for key, value in wanted.items())
+
+    def _tune(self) -> None:
+        wanted = {key: self.values()[key] for key in ("batch_size", "threads")}
+        if self.state in ("loading", "ready") and not wanted.items() <= self.arguments.items():
+            self.arguments = {**self.arguments, **wanted}
+            self.worker.send(worker.Tune(**wanted))
+
+    def prepare(self) -> None:
+        """Have the chosen model loaded with the current settings, unless that would cut another reply short."""
+        if self.state in ("unloaded", "failed") or (self._outdated() and not self._replying):
+            self.load(self.path)
+        self._tune()
+
+    def select(self, path: Path | None) -> None:
+        """Choose a model without loading it."""
+        if path != self.path:
+            self.path, self.info = path, None
+            self._store.remember("model", path and str(path))
+            self.settingsChanged.emit()
+        self._request(None, {})
+
+    def load(self, path: Path | None, **overrides: Any) -> None:
+        if path is not None:
+            changed = path != self.path
+            self.path, self.info = path, None if changed else self.info
+            self._store.remember("model", str(path))
+            self._request(path, engine_arguments(self.values()) | overrides)
+            if changed:
+                self.settingsChanged.emit()
+
+    def _request(self, path: Path | None, arguments: Mapping[str, Any]) -> None:
+        self._load_job, self.arguments = self.new_job(), arguments
+        self.model, self.progress = None, (self.tr("Loading"), 0.0)
+        self._set_state("loading" if path else "unloaded")
+        self.worker.send(worker.Load(self._load_job, path, arguments))
+
+    def unload(self) -> None:
+        self._request(None, {})
+
+    def set_replying(self, replying: bool) -> None:
+        if replying != self._replying:
+            self._replying = replying
+            self._mark()
+            if not replying and self._outdated():
+                self._settled.start()
+
+    def _set_state(self, state: Literal["unloaded", "loading", "ready", "failed"], error: str = "") -> None:
+        self.state, self.error = state, error
+        self._mark()
+        self.changed.emit()
+
+    def _mark(self) -> None:
+        # If this is still set at the next start, the model may be what killed the app.
+        self._store.remember("model at work", self.state == "loading" or self._replying)
+
+    def _receive(self, report: worker.Report) -> None:
+        """Runs on the worker's thread. Only pieces wait for the pacer."""
+        self._reports.append(report)
+        if not self._awake or not isinstance(report, Piece | worker.Loading):
+            self._awake = True
+            self._woken.emit()
+
+    def _drain(self) -> None:
+        self._awake = False
+        if not self._reports:
+            return
+        self._awake = True
+        cpu = time.thread_time()
+        wanted = min(max((cpu - self._cpu_at_drain) / DRAWING_SHARE, SHORTEST_PAUSE), LONGEST_PAUSE)
+        self._cpu_at_drain, self._pause = cpu, 0.7 * self._pause + 0.3 * wanted
+        self._pacer.start(round(1000 * self._pause))
+        reports = [self._reports.popleft() for _ in range(len(self._reports))]
+        if others := [report for report in reports if not self._about_loading(report)]:
+            self.reported.emit(others)
+
+    def _about_loading(self, report: worker.Report) -> bool:
+        if not isinstance(report, worker.Loading | worker.Loaded | worker.LoadFailed):
+            return False
+        if report.job != self._load_job or self.state != "loading":
+            return True
+        if isinstance(report, worker.Loading):
+            self.progress = (report.doing, report.fraction)
+            self.progressed.emit()
+        elif isinstance(report, worker.Loaded):
+            self.model, self.info = report, report.info
+            self._set_state("ready")
+        elif isinstance(report.error, Cancelled):
+            self._set_state("unloaded")
+        else:
+            self.info = report.info
+            self._set_state("failed", worker.describe(report.error))
+        return True
+
+    def shutdown(self, timeout: float) -> bool:
+        """Stop the worker and deliver its last reports. Says whether its thread ended."""
+        self.state = "unloaded"
+        ended = self.worker.close(timeout)
+        self._drain()
+        self._pacer.stop()
+        self._settled.stop()
+        self._replying = False
+        self._mark()
+        self.settings.save()
+        return ended

@@ -1,0 +1,79 @@
+"""Attaching, exporting and importing, none of which the window waits for."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from PySide6.QtCore import QObject, QTimer, Signal
+
+from fireside.core.chats import Draft
+from fireside.core.documents import DocumentError, read_document
+from fireside.core.worker import describe
+from fireside.services.chats import ChatService
+from fireside.services.timing import Background
+
+
+class FileService(QObject):
+    told = Signal(str)
+    refused = Signal(str)
+    readingChanged = Signal()
+
+    def __init__(self, chats: ChatService, parent: QObject) -> None:
+        super().__init__(parent)
+        self._chats = chats
+        self.background = Background(self)
+        self.reading = 0  # how many attachments are on their way
+
+    def _deliver(self, then: Callable[[Any], object], result: Any) -> None:
+        if isinstance(result, Exception):
+            self.refused.emit(str(result) if isinstance(result, DocumentError) else describe(result))
+        else:
+            then(result)
+
+    def attach(self, paths: Sequence[Path]) -> None:
+        self.reading += len(paths)
+        self.readingChanged.emit()
+        for path in paths:
+            self.background.run(
+                functools.partial(read_document, path), functools.partial(self._attached, self._chats.chat.id)
+            )
+
+    def _attached(self, chat_id: int, result: Any) -> None:
+        self.reading -= 1
+        self._deliver(lambda attachment: self._chats.extend_draft(chat_id, Draft("", (attachment,))), result)
+        self.readingChanged.emit()
+
+    def export(self, chat_ids: Sequence[int], target: Path) -> None:
+        database = self._chats.store.path
+
+        def write() -> None:
+            from fireside.core.exchange import export_chats
+
+            export_chats(database, chat_ids, target)
+
+        said = self.tr("Exported to {}.").format(target)
+        self.background.run(write, functools.partial(self._deliver, lambda _: self.told.emit(said)))
+
+    def import_file(self, path: Path) -> None:
+        def read() -> Any:
+            from fireside.core.exchange import Importer
+
+            return Importer(path)
+
+        self.told.emit(self.tr("Reading {}…").format(path.name))
+        self.background.run(read, functools.partial(self._deliver, self._store))
+
+    def _store(self, importer: Any, index: int = 0) -> None:
+        packed, count = importer.chats[index], len(importer.chats)
+        entries = ((entry.message, entry.tokens, entry.prompt) for entry in packed.entries)
+        chat = self._chats.store.import_chat(packed.chat, entries)
+        if index + 1 < count:
+            return QTimer.singleShot(0, self, functools.partial(self._store, importer, index + 1))
+        if count == 1:
+            self._chats.open(chat.id)
+        self._chats.listChanged.emit()
+        said = self.tr("Imported 1 chat.") if count == 1 else self.tr("Imported {:,} chats.").format(count)
+        if importer.left_out:
+            said += " " + self.tr("Parts left out, such as images and tool calls: {:,}.").format(importer.left_out)
+        self.told.emit(said)

@@ -1,0 +1,190 @@
+"""Replies in progress, in any chat: from waiting for the model to their last saved token."""
+
+import dataclasses
+import datetime
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from importlib import metadata
+from typing import Any
+
+from PySide6.QtCore import QObject, Signal
+
+from fireside.core import settings, worker
+from fireside.core.chats import Message, State
+from fireside.core.store import Store
+from fireside.core.writing import ALTERNATIVES, Opening, Writing
+from fireside.services.engine import EngineService
+from fireside.services.timing import start_unless_running, timer
+from fireside_engine import Cancelled, ContextOverflow, Failure, Piece, Reading, Reply
+
+SAVE_EVERY_MS = 400
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """A reply to be written. It follows `history`, unless it repeats a recorded `prompt` with recorded `values`."""
+
+    history: Sequence[Message]
+    date: datetime.date
+    thinking: bool | str | None = None
+    opening: Opening = dataclasses.field(default_factory=Opening)
+    seed_offset: int = 0  # keeps rivals apart when the seed is fixed
+    prompt: Sequence[int] = ()
+    values: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    too_large: Callable[[ContextOverflow], object] | None = None
+    finished: Callable[[Message], object] | None = None
+
+
+@dataclasses.dataclass
+class _Running:
+    order: Order
+    writing: Writing
+    model: worker.Loaded | None = None  # None while it waits for the model
+    reading: float | None = None  # the fraction of the prompt that is read, until the first token
+
+
+def readable(history: Sequence[Message]) -> list[Message]:
+    """The messages that a model is shown: a reply that never began is not one."""
+    return [message for message in history if message.text or message.attachments]
+
+
+def conversation(order: Order, values: Mapping[str, Any], model: worker.Loaded) -> worker.Conversation:
+    messages = [{"role": message.role, "content": message.content()} for message in readable(order.history)]
+    system = values["system_prompt"]
+    if messages and messages[0]["role"] == "system":  # an imported chat brings its own
+        system = messages.pop(0)["content"]
+    opening = order.opening
+    if opening.given_text:
+        messages.append({"role": "assistant", "content": opening.text[: opening.given_text]})
+    thinking = order.thinking if order.thinking in model.template.thinking_options else None
+    begun = [token.id for token in opening.tokens]
+    return worker.Conversation(system, messages, order.date, thinking, bool(opening.given_text), begun)
+
+
+class ReplyService(QObject):
+    changed = Signal(object)  # a Message that grew, made progress or ended
+    busyChanged = Signal()
+
+    def __init__(self, store: Store, engine: EngineService, parent: QObject) -> None:
+        super().__init__(parent)
+        self._store, self._engine = store, engine
+        self._running: dict[int, _Running] = {}  # by job
+        self._saver = timer(self, self._save_all, SAVE_EVERY_MS)
+        engine.reported.connect(self._handle)
+        engine.changed.connect(self._dispatch)
+
+    def messages(self, chat_id: int | None = None) -> list[Message]:
+        """The replies in progress, as they are now."""
+        messages = (running.writing.message() for running in self._running.values())
+        return [message for message in messages if chat_id in (message.chat_id, None)]
+
+    def reading(self, message_id: int) -> float | None:
+        return next((each.reading for each in self._running.values() if each.writing.id == message_id), None)
+
+    def start(self, message: Message, order: Order) -> None:
+        """`message` is already in the store, as a streaming reply. The model must be loaded or on its way."""
+        self._running[self._engine.new_job()] = _Running(order, Writing(message, order.opening))
+        self._engine.set_replying(True)
+        self.busyChanged.emit()
+        self._dispatch()
+
+    def stop(self, message_ids: Sequence[int]) -> None:
+        for job, running in list(self._running.items()):
+            if running.writing.id in message_ids:
+                if running.model:
+                    self._engine.worker.stop(job)
+                else:
+                    self._end(job, "cancelled")
+
+    def _dispatch(self) -> None:
+        engine = self._engine
+        for job, running in list(self._running.items()):
+            if running.model or engine.state == "loading":
+                continue
+            if engine.model:
+                self._submit(job, running, engine.model)
+            elif engine.state == "failed":
+                self._end(job, "failed", engine.error)
+            else:
+                self._end(job, "cancelled")
+
+    def _submit(self, job: int, running: _Running, model: worker.Loaded) -> None:
+        order, chosen = running.order, self._engine.values()
+        values = {setting.key: chosen[setting.key] for setting in settings.MODEL_SETTINGS} | dict(order.values)
+        values["seed"] = (
+            secrets.randbits(32) if values["seed"] is None else (values["seed"] + order.seed_offset) % 2**64
+        )
+        request = settings.request(values, model.info.sampling, order.prompt, ALTERNATIVES)
+        loaded_with = {key: self._engine.arguments[key] for key in ("template", "rope_scaling")}
+        running.model = model
+        running.writing.note(
+            model=str(model.path),
+            model_name=f"{self._engine.name} {model.info.quantisation}",
+            file_bytes=model.info.file_bytes,
+            version=metadata.version("fireside"),
+            device=model.device,
+            settings=values | vars(request.sampling) | loaded_with | {"context_size": model.context_size},
+            thinking=order.thinking,
+        )
+        self._save(running.writing, running.writing.message())
+        chat = None if order.prompt else conversation(order, values, model)
+        self._engine.worker.send(worker.Generate(job, request, chat))
+
+    def _handle(self, reports: list[worker.Report]) -> None:
+        touched = set()
+        for report in reports:
+            job = report.request_id if isinstance(report, Reading | Piece | Reply | Failure) else report.job
+            running = self._running.get(job)
+            if running is None or running.model is None:
+                continue
+            touched.add(job)
+            if isinstance(report, Piece):
+                running.reading = None
+                running.writing.add(report, running.model.tokenizer)
+            elif isinstance(report, worker.Started):
+                running.reading = 0.0
+                self._store.set_prompt(running.writing.id, report.prompt)
+            elif isinstance(report, Reading):
+                running.reading = report.done / max(report.total, 1)
+            elif isinstance(report, Reply):
+                running.writing.finish(report, running.model.template.end_markers)
+                self._end(job, report.finish)
+            elif isinstance(report, Failure):
+                self._fail(job, report.error)
+        for job in touched & self._running.keys():
+            start_unless_running(self._saver)
+            self.changed.emit(self._running[job].writing.message())
+
+    def _fail(self, job: int, error: Exception) -> None:
+        too_large = self._running[job].order.too_large
+        if isinstance(error, Cancelled):
+            return self._end(job, "cancelled")
+        self._end(job, "failed", worker.describe(error))
+        if isinstance(error, ContextOverflow) and too_large:
+            too_large(error)
+
+    def _end(self, job: int, state: State, error: str = "") -> None:
+        running = self._running.pop(job)
+        message = running.writing.message(state, error)
+        try:
+            self._save(running.writing, message)
+            self._engine.set_replying(bool(self._running))
+        finally:  # even on a full disk, the window must learn that the reply is over
+            self.changed.emit(message)
+            self.busyChanged.emit()
+        if running.order.finished:
+            running.order.finished(message)
+
+    def _save_all(self) -> None:
+        for running in self._running.values():
+            self._save(running.writing, running.writing.message())
+
+    def _save(self, writing: Writing, message: Message) -> None:
+        self._store.update(message, writing.tokens[writing.saved_tokens :], writing.saved_tokens)
+        writing.saved_tokens = len(writing.tokens)
+
+    def shutdown(self) -> None:
+        """Save what a worker that did not stop in time has left unfinished."""
+        self._saver.stop()
+        for job in list(self._running):
+            self._end(job, "interrupted")

@@ -1,0 +1,352 @@
+"""One message with its controls: a question in a bubble, a reply on the page, or rival replies side by side."""
+
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from PySide6.QtCore import QEvent, QPoint, Qt, Signal
+from PySide6.QtGui import QEnterEvent, QFontMetrics
+from PySide6.QtWidgets import QGridLayout, QMenu, QWidget
+
+from fireside.core.chats import Message, Token
+from fireside.services.chats import ChatService
+from fireside.services.supplies import SupplyService
+from fireside.ui import dialogs, theme
+from fireside.ui.editor import Editor
+from fireside.ui.transcript.text import TextView
+from fireside.ui.widgets import (
+    Button,
+    Card,
+    CopyButton,
+    ElidedLabel,
+    Label,
+    ProgressBar,
+    column,
+    literal,
+    row,
+    set_role,
+    set_tip,
+    show_menu,
+)
+
+BUBBLE_CHARACTERS, BUBBLE_LINES = 3000, 30
+OVERHANG = 8  # a row of buttons juts out by their padding, so that their words line up with the text
+UNSURE = 0.5  # a token that the model gave a lower probability is tinted
+
+
+@dataclasses.dataclass(frozen=True)
+class Surroundings:
+    """What every message view needs."""
+
+    chats: ChatService
+    supplies: SupplyService
+    models: Callable[[], Sequence[tuple[str, Path]]]
+    size: int
+    show_doubt: bool
+
+
+class MessageView(QWidget):
+    body: TextView
+
+    def __init__(self, message: Message, around: Surroundings) -> None:
+        super().__init__()
+        self.message, self.around, self.chats = message, around, around.chats
+        self.buttons: dict[str, Button] = {}
+        self._idle_only: list[Button] = []
+        self._editing: QWidget | None = None
+        self._read_only: Sequence[QWidget] = ()  # what the editor takes the place of
+        self.stack = column(spacing=6, margins=(OVERHANG, 0, OVERHANG, 0))
+        self.outer = column(self.stack, spacing=4)
+        self.setLayout(self.outer)
+
+    def _button(self, key: str, text: str, action: Callable[[], object], idle_only: bool = True) -> Button:
+        self.buttons[key] = button = Button(text, "quiet", action)
+        if idle_only:
+            self._idle_only.append(button)
+            button.setEnabled(not self.chats.busy)
+        return button
+
+    def set_busy(self, busy: bool) -> None:
+        for button in self._idle_only:
+            button.setEnabled(not busy)
+
+    def _pager(self) -> list[QWidget]:
+        versions = self.chats.tree.siblings(self.message)
+        index = [version.id for version in versions].index(self.message.id)
+        if len(versions) == 1:
+            return []
+        for key, step, name in (("left", -1, self.tr("Previous version")), ("right", 1, self.tr("Next version"))):
+            target = versions[(index + step) % len(versions)]
+            self.buttons[key] = Button("", "tiny", functools.partial(self.chats.choose, target), key, name)
+            self.buttons[key].setEnabled(0 <= index + step < len(versions))
+        return [self.buttons["left"], Label(f"{index + 1} / {len(versions)}", "count"), self.buttons["right"]]
+
+    def _copy_button(self) -> Button:
+        self.buttons["copy"] = CopyButton(lambda: self.message.text, "quiet", self.tr("Copy message"))
+        return self.buttons["copy"]
+
+    def edit(self) -> None:
+        editor = Editor(self.tr("Edit message"), self.around.size, lines=(2, 18))
+        editor.setPlainText(self.message.content() if self.message.record else self.message.text)
+        editor.move_to_end()
+
+        def finish(save: bool) -> None:
+            if save and (self.chats.busy or not (editor.text().strip() or self.message.attachments)):
+                return
+            frame.hide()
+            frame.deleteLater()
+            for widget in self._read_only:
+                widget.show()
+            if save:
+                self.chats.edit(self.message, editor.text())
+
+        editor.submitted.connect(lambda: finish(True))
+        editor.escaped.connect(lambda: finish(False))
+        editor.keeps_escape = True
+        save = Button(
+            self.tr("Send") if self.message.role == "user" else self.tr("Save"), "primary", lambda: finish(True)
+        )
+        controls = row(None, Button(self.tr("Cancel"), "quiet", lambda: finish(False)), save)
+        frame = Card("composer")
+        frame.setLayout(column(editor, controls, margins=(16, 12, 10, 10)))
+        for widget in self._read_only:
+            widget.hide()
+        self.stack.addWidget(frame)
+        editor.setFocus()
+
+
+class QuestionView(MessageView):
+    def __init__(self, message: Message, around: Surroundings) -> None:
+        super().__init__(message, around)
+        lines = message.text[:BUBBLE_CHARACTERS].split("\n")[:BUBBLE_LINES]
+        self.body = TextView(around.supplies, around.size, self.tr("Your message"), plain=True)
+        self.body.set_source("\n".join(lines))
+        bubble, inside = Card("bubble"), column(spacing=4, margins=(17, 11, 17, 10))
+        bubble.setLayout(inside)
+        extras: list[QWidget] = [Label(self.tr("System prompt"), "section")] if message.role == "system" else []
+        for attachment in message.attachments:
+            extras.append(
+                Button(
+                    dialogs.short_name(attachment), "chip", functools.partial(dialogs.show_attachment, self, attachment)
+                )
+            )
+        for extra in extras:
+            inside.addWidget(extra, alignment=Qt.AlignmentFlag.AlignLeft)
+        inside.addWidget(self.body)
+        if not message.text:
+            self.body.hide()
+        if self.body.source != message.text:
+            whole = functools.partial(dialogs.show_text, self, self.tr("Your message"), message.text)
+            extras.append(Button(self.tr("Show all {:,} characters").format(len(message.text)), "link", whole))
+            inside.addWidget(extras[-1], alignment=Qt.AlignmentFlag.AlignLeft)
+        metrics = QFontMetrics(theme.text_font(around.size))
+        widths = [metrics.horizontalAdvance(line[:300].expandtabs(9)) + 6 for line in lines]
+        bubble.setMaximumWidth(max(widths + [extra.sizeHint().width() + 20 for extra in extras]) + 34)
+        placed = row(64, spacing=0)
+        placed.addStretch(0)
+        placed.addWidget(bubble, 1)
+        self._hidden = [
+            self._copy_button(),
+            self._button("edit", self.tr("Edit"), self.edit),
+            self._button("delete", self.tr("Delete"), lambda: self.chats.delete_message(self.message), False),
+        ]
+        footer = QWidget()
+        footer.setLayout(row(None, *self._hidden, *self._pager(), spacing=2))
+        self._reveal(False)
+        self._read_only = (bubble, footer)
+        self.stack.addLayout(placed)
+        self.outer.addWidget(footer)
+
+    def _reveal(self, shown: bool) -> None:
+        for button in self._hidden:
+            set_role(button, "quiet" if shown else "ghost")
+
+    def enterEvent(self, event: QEnterEvent) -> None:
+        self._reveal(True)
+
+    def leaveEvent(self, event: QEvent) -> None:
+        self._reveal(False)
+
+
+class ReplyView(MessageView):
+    wordPicked = Signal(object, int, object, QPoint)  # this view, a token's index, the token, a global point
+
+    def __init__(self, message: Message, around: Surroundings) -> None:
+        super().__init__(message, around)
+        self.body = TextView(around.supplies, around.size, self.tr("Reply"))
+        self.body.picked.connect(self._pick)
+        self.fold: Button | None = None
+        self.thoughts: TextView | None = None
+        self.status, self.progress = ElidedLabel("", "small"), ProgressBar(self.tr("Progress"))
+        self.progress.setFixedWidth(120)
+        self._working = QWidget()
+        self._working.setLayout(
+            row(self.progress, self.status, None, spacing=10, margins=(0, 0, 0, 0 if message.rival else 14))
+        )
+        self._working.setFixedHeight(28 if message.rival else 40)
+        self._first_seen: tuple[float, int] | None = None
+        self._counted_at = 0.0
+        self._ended = False
+        self.note: Label | None = None
+        self.stack.addWidget(self.body)
+        self.stack.addWidget(self._working)
+        self.show_message(message)
+
+    def show_message(self, message: Message) -> None:
+        self.message = message
+        if message.reasoning:
+            self._show_reasoning()
+        if self.body.isHidden() == bool(message.text) or not message.text:
+            self.body.setHidden(not message.text)
+        self.body.set_source(message.text)
+        if message.state == "streaming":
+            self._show_progress()
+        elif not self._ended:
+            self._ended = True
+            self._working.hide()
+            self._show_ending()
+
+    def _show_reasoning(self) -> None:
+        message = self.message
+        if self.fold is None:
+            self.fold = Button("", "fold", self._toggle_thoughts, "right")
+            self.stack.insertWidget(0, self.fold, alignment=Qt.AlignmentFlag.AlignLeft)
+        seconds = message.record.thinking_seconds if message.record else 0
+        if message.state == "streaming" and not message.text:
+            self.fold.setText(self.tr("Thinking…"))
+        else:
+            self.fold.setText(
+                self.tr("Thought for {:,} s").format(max(1, round(seconds))) if seconds else self.tr("Thoughts")
+            )
+        if self.thoughts and not self.thoughts.isHidden():
+            self.thoughts.set_source(message.reasoning)
+
+    def _toggle_thoughts(self) -> None:
+        if self.thoughts is None:
+            self.thoughts = TextView(self.around.supplies, self.around.size - 1, self.tr("Reasoning"))
+            set_role(self.thoughts, "faded")
+            self.stack.insertWidget(1, self.thoughts)
+            self.thoughts.hide()
+        self.thoughts.setHidden(not self.thoughts.isHidden())
+        if self.fold:
+            self.fold.setIcon(theme.icon("right" if self.thoughts.isHidden() else "down"))
+        self._show_reasoning()
+
+    def _show_progress(self) -> None:
+        engine, record, now = self.chats.engine, self.message.record, time.monotonic()
+        fraction = self.chats.replies.reading(self.message.id)
+        if engine.state == "loading":
+            said, fraction = engine.progress
+        elif fraction is not None or not record or record.tokens == record.given_tokens:
+            said, fraction = self.tr("Reading the chat"), fraction or 0.0
+        elif now - self._counted_at < 1:  # each change of a label costs a layout
+            return
+        else:
+            began, count = self._first_seen = self._first_seen or (now, record.tokens)
+            speed = (record.tokens - count) / (now - began) if now > began else 0
+            said, self._counted_at = self._figures(record.tokens, speed), now
+        self.status.setText(said)
+        self.progress.setHidden(fraction is None)
+        self.progress.set_fraction(fraction or 0)
+
+    def _figures(self, tokens: int, speed: float, first: float = 0) -> str:
+        parts = [self.tr("1 token") if tokens == 1 else self.tr("{:,} tokens").format(tokens)]
+        if speed:
+            parts.append(self.tr("{} tok/s").format(f"{speed:,.0f}" if speed >= 10 else f"{speed:.1f}"))
+        if first:
+            parts.append(self.tr("first in {} s").format(f"{first:.1f}" if first >= 0.1 else f"{max(first, 0.01):.2f}"))
+        return " · ".join(parts)
+
+    def _ending(self) -> str:
+        message, record = self.message, self.message.record
+        if message.state == "length" and record and record.settings:
+            if record.tokens - record.given_tokens == record.settings["max_tokens"]:
+                return self.tr("The reply reached its limit of {:,} tokens.").format(record.settings["max_tokens"])
+            return self.tr("The reply filled the context of {:,} tokens.").format(record.settings["context_size"])
+        return {
+            "cancelled": self.tr("Stopped."),
+            "interrupted": self.tr("Interrupted: Fireside closed before this reply was finished."),
+            "failed": message.error,
+        }.get(message.state, "" if message.text else self.tr("The model ended its turn without a word."))
+
+    def _show_ending(self) -> None:
+        message, record, chats = self.message, self.message.record, self.chats
+        if said := self._ending():
+            role = {"failed": "error", "length": "warning", "interrupted": "warning"}.get(message.state, "small")
+            self.note = Label(said, role, wrap=True)
+            self.stack.addWidget(self.note)
+        self.figures = ElidedLabel("", "small")
+        if record and record.tokens:
+            self.figures.setText(self._figures(record.tokens, record.tokens_per_second, record.first_token_seconds))
+            set_tip(self.figures, record.model_name)
+        controls = [self._copy_button()]
+        if not message.rival:
+            controls.append(self._button("edit", self.tr("Edit"), self.edit))
+            controls.append(self._button("retry", self.tr("Retry"), lambda: chats.retry(self.message)))
+            if (message.text or message.reasoning) and message.state not in ("end", "stop"):
+                controls.append(self._button("continue", self.tr("Continue"), lambda: chats.resume(self.message)))
+                set_role(controls[-1], "quiet" if message.state == "written" else "link")
+            controls.append(self._button("more", self.tr("More"), self._show_more, False))
+        footer = QWidget()
+        footer.setLayout(
+            row(*([] if message.rival else self._pager()), *controls, None, self.figures, spacing=2, margins=margins)
+        )
+        self.outer.addWidget(footer)
+        self._read_only = (self.body, footer)
+        if self.around.show_doubt:
+            self.body.set_tints(_doubts(message.text, chats.store.tokens(message.id)))
+
+    def _show_more(self) -> None:
+        message, chats, menu = self.message, self.chats, QMenu(self)
+        others = menu.addMenu(self.tr("Retry with"))
+        for name, path in self.around.models():
+            others.addAction(literal(name), functools.partial(chats.retry, message, path))
+        others.setEnabled(not chats.busy and not others.isEmpty())
+        library = [path for _, path in self.around.models()]
+        if prompt := chats.store.prompt(message.id):
+            menu.addAction(self.tr("Replay exactly"), lambda: chats.replay(message, library)).setEnabled(not chats.busy)
+            menu.addAction(
+                self.tr("View raw prompt"), lambda: dialogs.show_sent_prompt(self, chats.engine, message, prompt)
+            )
+        if message.record and message.record.model:
+            menu.addAction(self.tr("Details"), lambda: dialogs.show_record(self, message))
+        menu.addSeparator()
+        menu.addAction(self.tr("Delete"), lambda: chats.delete_message(message))
+        show_menu(menu, self.buttons["more"])
+
+    def _pick(self, offset: int, point: QPoint) -> None:
+        if not self.chats.busy:
+            for index, token in enumerate(self.chats.store.tokens(self.message.id)):
+                if token.start <= offset < token.end and token.alternatives:
+                    self.body.set_mark(_word(self.message.text, token))
+                    self.wordPicked.emit(self, index, token, point)
+
+
+class RivalsView(QWidget):
+    def __init__(self, messages: Sequence[Message], around: Surroundings) -> None:
+        super().__init__()
+        self.views = [ReplyView(message, around) for message in messages]
+        grid, across = QGridLayout(self), 3 if len(messages) == 3 else 2
+        grid.setContentsMargins(OVERHANG, 0, OVERHANG, 0)
+        grid.setSpacing(10)
+        for number, view in enumerate(self.views):
+            keep = Button(self.tr("Keep"), "link", functools.partial(around.chats.keep, view.message))
+            keep.setAccessibleName(self.tr("Keep reply {}").format(number + 1))
+            view.buttons["keep"] = keep
+            card, title = Card("outline"), Label(self.tr("Reply {}").format(number + 1), "section")
+            card.setLayout(column(row(OVERHANG, title, None, keep, spacing=0), view, None, spacing=4, margins=7))
+            grid.addWidget(card, number // across, number % across)
+            grid.setColumnStretch(number % across, 1)
+
+
+def _word(text: str, token: Token) -> tuple[int, int]:
+    shown = text[token.start : token.end]
+    return token.end - len(shown.lstrip() or shown), token.end
+
+
+def _doubts(text: str, tokens: Sequence[Token]) -> list[tuple[int, int, float]]:
+    unsure = (token for token in tokens if token.end > token.start and math.exp(token.logprob) < UNSURE)
+    return [(*_word(text, token), 1 - math.exp(token.logprob) / UNSURE) for token in unsure]
