@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import NoReturn
 
@@ -60,6 +59,8 @@ def _dispatch(arguments: list[str]) -> int:
         parser.error(f"{first!r} is neither a file nor one of the commands {', '.join(COMMANDS)}")
     options = parser.parse_args(arguments)
     if options.version:
+        from importlib import metadata
+
         terminal.write(f"Fireside {metadata.version('fireside')}\n")
         return 0
     if options.file and not options.file.is_file():

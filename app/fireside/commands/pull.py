@@ -7,7 +7,7 @@ from fireside.commands import terminal
 from fireside.core.models import figures
 from fireside.core.models.library import Library
 from fireside.core.models.orders import Order
-from fireside.core.models.transfer import Transfer
+from fireside.core.models.transfer import Transfer, compile_ahead
 from fireside.core.models.verdict import free_memory, inspect_offer, memory_words, plan
 from fireside_engine import expected_speed
 
@@ -38,6 +38,9 @@ def execute(options: argparse.Namespace) -> None:
 
     order = Order.of(repository, offer, paused=True)  # so the window does not take it up unasked
     order.save(models)
+    ended = threading.Event()
+    compiler = threading.Thread(target=compile_ahead, args=(ended,), daemon=True)
+    compiler.start()
     try:
         with terminal.Status() as status:
             path = Transfer(hub, order, models, lambda progress: status.show(f"{offer.name} · {progress}"), never).run()
@@ -45,5 +48,7 @@ def execute(options: argparse.Namespace) -> None:
         terminal.note("Stopped. The same command goes on from here.")
         raise
     finally:
+        ended.set()
+        compiler.join()
         order.discard_if_empty(models)
     terminal.write(f"{terminal.one_line(str(path))}\n")

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +14,15 @@ from fireside.core.models.inspections import Inspection
 from fireside.core.models.library import Entry, Library, inspect_all
 from fireside.core.models.moving import move_models
 from fireside.core.models.orders import Order
-from fireside.services.timing import Background
-from fireside_engine import EngineError, ModelInfo, expected_speed, prepare_kernels
+from fireside.core.models.transfer import compile_ahead
+from fireside.services.timing import Background, timer
+from fireside_engine import ModelInfo, expected_speed
 
 if TYPE_CHECKING:
     from fireside.core.models.hub import Hub
 
 PROGRESS_MS = 250
+RESTORE_DELAY_MS = 400  # unfinished downloads wait until the window is up
 SCAN_BATCH = 24  # headers read before the list is shown again
 
 
@@ -87,6 +88,7 @@ class ModelService(QObject):
         self._ticker = QTimer(self, interval=PROGRESS_MS)
         self._ticker.timeout.connect(self.downloadsChanged)
         self._queueChanged.connect(self._follow_queue, Qt.ConnectionType.QueuedConnection)
+        self._restorer = timer(self, lambda: self._queue.restore(), RESTORE_DELAY_MS)
         self._open_queue()
         self.rescan()
 
@@ -94,6 +96,7 @@ class ModelService(QObject):
         """Returns at once. The threads are daemons, and downloads go on at the next start."""
         self._closed.set()
         self._ticker.stop()
+        self._restorer.stop()
         self._queue.close()
         for lane in self.findChildren(Lane):
             lane.close()
@@ -190,6 +193,7 @@ class ModelService(QObject):
             self.failed.emit("Pause the downloads before you move the models folder.")
             return
         self.moving = True
+        self._restorer.stop()
         self._queue.close()
         self.moveProgressed.emit(0)
         self._change(
@@ -217,13 +221,6 @@ class ModelService(QObject):
             return
         self._announced = {each for each in self._announced if each.key != order.key}
         self._queue.add(order)
-        if not self._kernels_asked:
-            self._kernels_asked = True
-            self._processor.run(self._prepare_kernels, lambda _: None)
-
-    def _prepare_kernels(self) -> None:
-        with suppress(EngineError):  # loading a model compiles what is missing, and reports what fails
-            prepare_kernels(cancel=self._closed)
 
     def pause_download(self, order: Order) -> None:
         self._queue.pause(order)
@@ -233,7 +230,7 @@ class ModelService(QObject):
 
     def _open_queue(self) -> None:
         self._queue = DownloadQueue(self.hub, self.library.folder, self._queue_changed)
-        self._queue.restore()
+        self._restorer.start()
 
     def _queue_changed(self) -> None:
         if not self._closed.is_set():
@@ -243,7 +240,11 @@ class ModelService(QObject):
         if self._closed.is_set():
             return
         downloads = self.downloads()
-        self._ticker.start() if any(download.active for download in downloads) else self._ticker.stop()
+        active = any(download.active for download in downloads)
+        self._ticker.start() if active else self._ticker.stop()
+        if active and not self._kernels_asked:
+            self._kernels_asked = True
+            self._processor.run(lambda: compile_ahead(self._closed), lambda _: None)
         self.downloadsChanged.emit()
         for order in {download.order for download in downloads if download.state == "done"} - self._announced:
             self._announce(order)

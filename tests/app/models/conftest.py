@@ -56,6 +56,7 @@ def point_at(monkeypatch):
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
         monkeypatch.setattr(hf_api.api, "endpoint", url)
 
+    monkeypatch.setattr(transfer, "prepare_kernels", lambda cancel: None)
     monkeypatch.setattr(transfer, "RETRY_WAITS", (0, 0, 0))
     yield point
     huggingface_hub.set_client_factory(default_client_factory)

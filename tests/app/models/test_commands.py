@@ -77,9 +77,9 @@ def test_pull_list_and_run_give_the_engines_reply(fireside, server):
         terminal.harmless(reply.text).removesuffix("\n") + "\n",
         "",
     )
-    assert fireside("list")[1].splitlines()[1].split(maxsplit=7) == [
-        *("tiny-Q8_0", "llama", "Q8_0", *fireside("list")[1].splitlines()[1].split()[3:5], "512", "today", path.strip())
-    ]
+    name, family, quantisation, _, _, context, used, place = fireside("list")[1].splitlines()[1].split(maxsplit=7)
+    assert (name, family, quantisation, context, used) == ("tiny-Q8_0", "llama", "Q8_0", "512", "today")
+    assert place == path.strip()
     assert json.loads(fireside("list", "--json")[1])[0]["path"] == path.strip()
     assert len(server.seen) == requests
 

@@ -6,16 +6,17 @@ import threading
 import pytest
 from PySide6.QtCore import QMimeData, QPointF, Qt, QUrl
 from PySide6.QtGui import QDropEvent
-from tiny import write_model
 
 from fireside.core.models import transfer
 from fireside.core.models.orders import Order
+from fireside.core.settings import Settings
 from fireside.services import models
 from fireside.ui import theme
 from fireside.ui.models.picker import ModelPicker
 from fireside.ui.models.tray import DownloadTray
 from fireside_engine import Engine, Request
 from hub_stand_in import TOKEN, Repo
+from tiny import write_model
 
 NAME, FILE = "own/tiny-GGUF", "tiny-Q8_0.gguf"
 STARTER = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -27,9 +28,8 @@ def until(qtbot):
 
 
 @pytest.fixture
-def launch(qtbot, until, server, monkeypatch):
+def launch(qtbot, until, server):
     """Start the models side of the app. Speed estimates are left out unless a test asks for them."""
-    monkeypatch.setattr(models, "prepare_kernels", lambda cancel: None)
     theme.apply_theme("dark")
     services = []
 
@@ -110,9 +110,13 @@ def test_search_verdict_download_chat(launch, qtbot, until, server, large_bytes)
 def test_memory_follows_the_chosen_context(launch, until, library):
     library.folder.mkdir()
     write_model(path := library.folder / "long.gguf", context=1 << 20)
+    saved = Settings()
+    saved.set("context_size", 3000, path)
+    saved.save()
     picker, contexts = launch(), []
     picker.service.contextChosen.connect(lambda *chosen: contexts.append(chosen))
     card = picker.mine.detail.verdict
+    assert card.context.text() == "3,000"
     before = card.memory.text()
     card.slider.setValue(card.slider.maximum())
     assert card.context.text() == "1,048,576"
@@ -130,6 +134,17 @@ def test_a_gated_model_explains_itself_and_takes_a_token(launch, qtbot, until, s
         detail.token.field.setText(token)
         qtbot.keyClick(detail.token.field, Qt.Key.Key_Return)
         until(outcome)
+
+
+def test_an_expired_token_can_be_replaced(launch, qtbot, until, user):
+    (user / "token").write_text("hf_expired")
+    picker = launch()
+    enter(qtbot, picker, "tiny")
+    form = picker.discover.notice.token
+    until(form.isVisible)
+    form.field.setText(TOKEN)
+    qtbot.keyClick(form.field, Qt.Key.Key_Return)
+    until(picker.discover.results.isVisible)
 
 
 def test_a_failed_search_can_be_tried_again(launch, qtbot, until, server):

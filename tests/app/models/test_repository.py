@@ -8,6 +8,7 @@ from fireside.core.models import catalogue, figures
 from fireside.core.models.cards import card_html
 from fireside.core.models.errors import ModelsError
 from fireside.core.models.repository import Reference, RemoteFile, Summary, describe, is_safe
+from fireside_engine import supported_families
 
 GB = 10**9
 
@@ -112,9 +113,10 @@ def test_what_is_no_repository_is_refused(hub, text):
 def test_starters_run_and_fit():
     small = catalogue.suitable({"llama"}, 1 * GB)
     assert [starter.repository for starter in small] == ["HuggingFaceTB/SmolLM2-360M-Instruct"]
-    usual = catalogue.suitable({"llama", "gemma3"}, 7 * GB)
+    assert {starter.family for starter in catalogue.suitable({"llama"}, 64 * GB)} == {"llama"}
+    usual = catalogue.suitable(supported_families(), 7 * GB)
     assert len(usual) == 4
-    assert all(starter.family in ("llama", "gemma3") and starter.gigabytes < 6.2 for starter in usual)
+    assert all(starter.gigabytes < 6 for starter in usual)
     assert catalogue.best(usual, threads=2).gigabytes < catalogue.best(usual, threads=8).gigabytes
 
 
@@ -125,6 +127,7 @@ def test_a_model_card_keeps_its_words_and_loses_its_markup():
     )
     page = card_html(source)
     assert "<img" not in page
+    assert card_html("[Usage](#usage)") == "<p>Usage</p>\n"
     assert "license" not in page
     assert all(part in page for part in ("Title", "Bold &lt;img&gt;", "&lt;img src=y&gt;", 'href="https://b.invalid"'))
 

@@ -7,7 +7,6 @@ import threading
 
 import pytest
 from filelock import FileLock
-from tiny import write_model
 
 from fireside.core.models import orders
 from fireside.core.models.errors import ModelsError
@@ -15,6 +14,7 @@ from fireside.core.models.hub import Hub
 from fireside.core.models.verdict import inspect_offer
 from fireside_engine import Cancelled, ModelError, inspect_model
 from hub_stand_in import TOKEN, Repo, StandIn
+from tiny import write_model
 
 NAME, FILE = "own/tiny-GGUF", "tiny-Q8_0.gguf"
 
@@ -175,6 +175,13 @@ def test_a_proxy_in_the_environment_is_used(server, point_at, monkeypatch):
         monkeypatch.setenv("HTTP_PROXY", server.url)
         assert [found.name for found in Hub().search("tiny")] == [NAME]
     assert behind.seen == []
+
+
+@pytest.mark.parametrize("setting", [("HTTPS_PROXY", "ftp://127.0.0.1"), ("SSL_CERT_FILE", "missing.pem")])
+def test_an_unusable_proxy_or_certificate_is_named(server, monkeypatch, setting):
+    monkeypatch.setenv(*setting)
+    with pytest.raises(ModelsError, match="proxy or certificate"):
+        Hub()
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")

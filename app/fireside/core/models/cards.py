@@ -22,6 +22,7 @@ def card_html(source: str) -> str:
     for kind in ("html_inline", "image"):
         parser.add_render_rule(kind, lambda *_: "")
     rendered = re.sub(r'<a href="[^"]*"></a>\s*', "", parser.render(source))  # links that were badges
+    rendered = re.sub(r'(?s)<a href="(?!https?:)[^>]*>(.*?)</a>', r"\1", rendered)  # and those that lead nowhere here
     return re.sub(r"<(/?)h[1-6]>", r"<\1h4>", rendered).replace("<p></p>", "")
 
 

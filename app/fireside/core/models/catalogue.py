@@ -5,9 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from importlib import resources
 
+from fireside.core.models.repository import MEMORY_SHARE
 from fireside_engine import default_threads
 
-OVERHEAD_BYTES = 0.8e9  # the app, and a chat's cache
 PLEASANT_BYTES_PER_THREAD = 0.7e9  # weights read per token, at which a reply still outruns its reader
 
 
@@ -32,7 +32,7 @@ def suitable(families: Collection[str], memory: float) -> list[Starter]:
     """Of each tier, the first model that runs and fits in `memory` free bytes. The smallest is always offered."""
     chosen: dict[str, Starter] = {}
     for starter in starters():
-        if not chosen or (starter.family in families and starter.gigabytes * 1e9 + OVERHEAD_BYTES < memory):
+        if not chosen or (starter.family in families and starter.gigabytes * 1e9 < MEMORY_SHARE * memory):
             chosen.setdefault(starter.tier, starter)
     return list(chosen.values())
 

@@ -53,6 +53,10 @@ class Hub:
         constants.HF_HUB_DISABLE_TELEMETRY = True
         logging.set_verbosity_error()
         huggingface_hub.set_client_factory(partial(_Client, stall_seconds))
+        try:
+            huggingface_hub.get_session()
+        except (OSError, ValueError, ImportError, httpx2.InvalidURL) as error:
+            raise ModelsError(f"The proxy or certificate set in the environment cannot be used: {error}") from error
         self._api = huggingface_hub.HfApi(library_name="fireside")
 
     def page(self, path: str) -> str:
@@ -154,7 +158,7 @@ def _summary(name: str, model: ModelInfo) -> Summary:
         updated=model.last_modified.timestamp() if model.last_modified else None,
         parameters=gguf.get("total") or (model.safetensors.total if model.safetensors else None),
         family=gguf.get("architecture"),
-        licence=", ".join(licence) if isinstance(licence, list) else licence or None,
+        licence=", ".join(map(str, licence)) if isinstance(licence, list) else licence or None,
         gated=bool(model.gated),
     )
 

@@ -24,11 +24,13 @@ _HELPER = re.compile(
     r"(^|/)(mtp|draft|eagle3?|dflash|dspark)[-_./]|imatrix[^/q]*\.gguf$|-(mtp|draft)\.gguf$", re.IGNORECASE
 )
 _SHARD_SUFFIX = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
+_COUNTLESS_SHARDS = re.compile(r"-of-(?!00)\d{5}\.")  # a thousand or more, which is no real model
 # What some file system reads as something other than a name: "..", "C:", a backslash, "NUL", a final dot.
 _UNSAFE_NAME = re.compile(
     r'^$|^\.|[. ]$|[\\:*?"<>|\x00-\x1f\x7f-\x9f]|^(con|prn|aux|nul|com\d|lpt\d) *(\.|$)', re.IGNORECASE
 )
 _PREFERENCE = ("Q4_K_M", "Q4_K_XL", "MXFP4", "Q4_K_S", "Q4_0", "Q5_K_M", "IQ4_XS", "Q5_K_S", "Q6_K", "Q8_0")
+MEMORY_SHARE = 0.8  # of the free memory, that recommended weights may take
 _SMALL_MODEL_BYTES = 1e9  # small models suffer most from four bits, and save the least
 
 
@@ -146,7 +148,7 @@ def describe(summary: Summary, commit: str, revision: str | None, listing: Itera
 
 def recommend(offers: Iterable[Offer], memory: float) -> Offer:
     offers = sorted(offers, key=lambda offer: (bool(offer.missing), offer.size))
-    fitting = [offer for offer in offers if not offer.missing and offer.size < 0.8 * memory]
+    fitting = [offer for offer in offers if not offer.missing and offer.size < MEMORY_SHARE * memory]
 
     def rank(offer: Offer) -> tuple[int, float]:
         name = offer.quantisation.removeprefix("UD-")
@@ -162,7 +164,7 @@ def recommend(offers: Iterable[Offer], memory: float) -> Offer:
 def _gguf_offers(files: Mapping[str, RemoteFile]) -> list[Offer]:
     offers, seen = [], set()
     for path in filter(is_model_file, files):
-        if path in seen:
+        if path in seen or _COUNTLESS_SHARDS.search(path):
             continue
         shards = [str(PurePosixPath(path).with_name(name)) for name in shard_names(PurePosixPath(path).name)]
         seen.update(shards)

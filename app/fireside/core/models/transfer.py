@@ -6,6 +6,7 @@ import shutil
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from threading import Event
@@ -19,7 +20,7 @@ from fireside.core.models.errors import ModelsError
 from fireside.core.models.orders import Order
 from fireside.core.models.repository import Offer, RemoteFile, Repository
 from fireside.core.models.verdict import inspect_offer
-from fireside_engine import Cancelled, ModelError, convert_safetensors, inspect_model
+from fireside_engine import Cancelled, EngineError, ModelError, convert_safetensors, inspect_model, prepare_kernels
 
 if TYPE_CHECKING:
     from fireside.core.models.hub import Hub
@@ -194,6 +195,12 @@ class Transfer:
             then, before = self.samples[0]
             speed = (done - before) / (now - then) if now - then > 0.3 else None
         self.report(Progress(stage, min(1, done / max(1, self.total)), self.total, speed))
+
+
+def compile_ahead(cancel: Event) -> None:
+    """Use the wait for a download, so that the first load is quick."""
+    with suppress(EngineError, OSError):  # loading compiles what is missing, and reports what fails
+        prepare_kernels(cancel=cancel)
 
 
 def require_space(folder: Path, needed: int, what: str) -> None:

@@ -34,7 +34,8 @@ _LONGEST_RANGE = 1 << 21
 def inspect_offer(hub: "Hub", repository: Repository, offer: Offer, cancel: Event) -> ModelInfo:
     """Raises the ModelError that loading would, after fetching the headers and at most 2 MB more of each file."""
     if offer.missing:
-        raise ModelError(f"{repository.name} lacks {', '.join(offer.missing)}, so this model is incomplete.")
+        others = f" and {len(offer.missing) - 1} more parts" if len(offer.missing) > 1 else ""
+        raise ModelError(f"{repository.name} lacks {offer.missing[0]}{others}, so this model is incomplete.")
     if offer.converted:
         headers = [converted_header(_config(hub, repository, offer), offer.quantisation)]
     else:

@@ -1,10 +1,9 @@
 """One Hub repository: the verdict on the chosen file, the other files, and the model card."""
 
-from collections.abc import Callable
 from threading import Event
 
 from PySide6.QtCore import QEvent, Qt
-from PySide6.QtWidgets import QLineEdit, QStackedWidget, QTextBrowser, QWidget
+from PySide6.QtWidgets import QStackedWidget, QTextBrowser
 
 from fireside.core.models import figures
 from fireside.core.models.cards import card_html
@@ -16,23 +15,11 @@ from fireside.core.models.verdict import free_memory, inspect_offer
 from fireside.services.models import ModelService
 from fireside.ui import theme
 from fireside.ui.models.choices import Choices
-from fireside.ui.models.parts import Notice, Page, Tag, joined, open_link, prose, show_text
+from fireside.ui.models.parts import Page, Tag, joined, open_link, prose
+from fireside.ui.models.trouble import HubNotice, TokenForm, title
 from fireside.ui.models.verdict import VerdictCard
 from fireside.ui.widgets import Button, Label, column, row, set_tip
 from fireside_engine import ModelError, ModelInfo
-
-TITLES = {
-    "offline": "No connection",
-    "server": "Hugging Face has a problem",
-    "busy": "Too many requests",
-    "token": "Needs an access token",
-    "access": "Needs permission",
-    "missing": "Not found",
-}
-
-
-def title(error: ModelsError) -> str:
-    return TITLES.get(error.cause, "That did not work")
 
 
 class RepositoryView(QStackedWidget):
@@ -44,7 +31,7 @@ class RepositoryView(QStackedWidget):
         self.offer: Offer | None = None
         self._failure: ModelsError | None = None  # of the check itself, which says nothing about the model
         self._verdicts: dict[Offer, ModelInfo | ModelError] = {}
-        self.notice, self._page = Notice(), Page()
+        self.notice, self._page = HubNotice(service), Page()
         self.name, self._facts = prose(role="title"), prose(role="muted")
         self.text_only, self._gated = Tag("Text only"), Tag("Gated")
         set_tip(self.text_only, "This model can see images, but Fireside gives it text only.")
@@ -98,7 +85,7 @@ class RepositoryView(QStackedWidget):
         self._listing.run(
             lambda _: self._service.hub().repository(reference.repository, reference.revision),
             lambda repository: self.show_repository(repository, reference.choice),
-            lambda error: self.notice.say(title(error), str(error), "Try again", lambda: self.open(reference)),
+            lambda error: self.notice.fail(error, lambda: self.open(reference)),
         )
 
     def show_repository(self, repository: Repository, choice: str | None) -> None:
@@ -225,38 +212,6 @@ class RepositoryView(QStackedWidget):
     def _open_page(self) -> None:
         if self.repository:
             open_link(self._service.hub().page(self.repository.name))
-
-
-class TokenForm(QWidget):
-    """The three steps to a gated model."""
-
-    def __init__(self, service: ModelService, accepted: Callable[[], object]) -> None:
-        super().__init__()
-        self._service, self._accepted, self._lane, self._repository = service, accepted, service.lane(), ""
-        self.field = QLineEdit(echoMode=QLineEdit.EchoMode.Password, placeholderText="Paste the token: hf_…")
-        self.field.setAccessibleName("Access token")
-        self.field.returnPressed.connect(self._save)
-        self.problem = prose(role="error")
-        terms = Button("1. Accept the terms", "", lambda: open_link(service.hub().page(self._repository)))
-        make = Button("2. Make a read token", "", lambda: open_link(service.hub().page("settings/tokens")))
-        kept = prose("It is kept where other Hugging Face tools keep it, and is sent only to Hugging Face.", "small")
-        entry = row(self.field, Button("3. Save the token", "", self._save))
-        self.setLayout(column(row(terms, make, None), entry, self.problem, kept, margins=(0, 6, 0, 0)))
-
-    def ask(self, repository: str) -> None:
-        self._repository = repository
-        self.problem.hide()
-        self.show()
-
-    def _save(self) -> None:
-        token = self.field.text()
-        self._lane.run(
-            lambda _: self._service.hub().sign_in(token), self._saved, lambda error: show_text(self.problem, str(error))
-        )
-
-    def _saved(self, _: None) -> None:
-        self.field.clear()
-        self._accepted()
 
 
 class CardText(QTextBrowser):

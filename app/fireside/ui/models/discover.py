@@ -13,9 +13,10 @@ from fireside.core.models.orders import Order
 from fireside.core.models.repository import Reference, Repository, Summary
 from fireside.services.models import ModelService
 from fireside.services.timing import timer
-from fireside.ui.models.detail import RepositoryView, title
-from fireside.ui.models.parts import Line, LineList, ListAndDetail, Notice, holding, joined
+from fireside.ui.models.detail import RepositoryView
+from fireside.ui.models.parts import Line, LineList, ListAndDetail, holding, joined
 from fireside.ui.models.starters import StartersView
+from fireside.ui.models.trouble import HubNotice
 from fireside.ui.widgets import Button, Label, column, row
 from fireside_engine import supported_families
 
@@ -45,7 +46,7 @@ class DiscoverView(QWidget):
         self._sorting = holding(row(6, Label("Sort by", "small"), 4, *self.sorts.buttons(), spacing=2))
         bar = row(self._home, self.field, self._sorting, spacing=6, margins=(24, 18, 24, 6))
 
-        self.starters, self.notice = StartersView(service, self.search, open_file, show_own), Notice()
+        self.starters, self.notice = StartersView(service, self.search, open_file, show_own), HubNotice(service)
         self.results, self.detail = LineList("Search results"), RepositoryView(service)
         self._split = ListAndDetail(self.results, self.detail)
         self.starters.opened.connect(self._open_alone)
@@ -115,12 +116,8 @@ class DiscoverView(QWidget):
             self._show(self.notice)
 
     def _fail(self, error: ModelsError) -> None:
-        own = (
-            "\nThe models that you already have still work."
-            if error.cause == "offline" and self._service.entries()
-            else ""
-        )
-        self.notice.say(title(error), f"{error}{own}", "Try again", self.search)
+        comforting = error.cause == "offline" and any(entry.info for entry in self._service.entries())
+        self.notice.fail(error, self.search, "The models that you already have still work." if comforting else "")
         self._show(self.notice)
 
     def _line(self, summary: Summary) -> Line:

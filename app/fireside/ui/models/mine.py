@@ -10,6 +10,7 @@ from PySide6.QtWidgets import QFileDialog, QGridLayout, QLineEdit, QMenu, QStack
 
 from fireside.core.models import figures
 from fireside.core.models.library import ADDED_FILE, OWN, Entry
+from fireside.core.settings import Settings
 from fireside.services.models import ModelService
 from fireside.ui.models.parts import Line, LineList, ListAndDetail, Notice, Page, holding, joined, prose
 from fireside.ui.models.verdict import VerdictCard
@@ -44,6 +45,7 @@ class MyModelsView(QWidget):
         service.moveProgressed.connect(self._summarise)
 
     def showEvent(self, event: QShowEvent) -> None:
+        self.detail.entry = None  # free memory and settings have changed since it was shown
         self._refresh()
 
     def select(self, path: Path) -> None:
@@ -148,7 +150,10 @@ class EntryView(Page):
             return
         self.entry, info = entry, entry.info
         self.name.setText(entry.name)
-        self.verdict.judge(info) if info else self.verdict.say("Does not run in Fireside", str(entry.problem), "bad")
+        if info:
+            self.verdict.judge(info, Settings().values(entry.path)["context_size"])
+        else:
+            self.verdict.say("Does not run in Fireside", str(entry.problem), "bad")
         self.chat.setVisible(bool(info))
         values = (
             figures.size(entry.size),

@@ -84,8 +84,8 @@ class Notice(QWidget):
         self.button = Button(clicked=lambda: self._action and self._action())
         for label in (self.title, self.words):
             label.setAlignment(Qt.AlignmentFlag.AlignCenter)
-        words = holding(column(self.title, self.words, 6, row(None, self.button, None)))
-        self.setLayout(column(None, centred(words, (24, 0, 24, 60), 440), None))
+        self.body = column(self.title, self.words, 6, row(None, self.button, None))
+        self.setLayout(column(None, centred(holding(self.body), (24, 0, 24, 60), 440), None))
 
     def say(self, title: str, words: str = "", button: str = "", action: Callable[[], object] | None = None) -> None:
         show_text(self.title, title)

@@ -5,6 +5,7 @@ from PySide6.QtGui import QWheelEvent
 from PySide6.QtWidgets import QSlider, QWidget
 
 from fireside.core.models import figures, verdict
+from fireside.core.settings import SETTINGS
 from fireside.services.models import ModelService
 from fireside.ui.models.parts import holding, joined, prose, show_text
 from fireside.ui.widgets import Card, Label, ProgressBar, column, row, rule, set_role
@@ -64,11 +65,11 @@ class VerdictCard(Card):
         self._figures.setVisible(blanks)
         self._set_headline(headline, reason, light)
 
-    def judge(self, info: ModelInfo) -> None:
+    def judge(self, info: ModelInfo, context: int | None = None) -> None:
         self.info, self.chosen_context = info, None
-        default = verdict.plan(info).context_size
-        steps = (1 << power for power in range(9, 25))
-        self._contexts = sorted({default, info.trained_context, *(n for n in steps if n < info.trained_context)})
+        default = verdict.plan(info, context).context_size
+        longest = min(info.trained_context, int(SETTINGS["context_size"].high))
+        self._contexts = sorted({default, longest, *(1 << power for power in range(9, longest.bit_length()))})
         self.slider.blockSignals(True)
         self.slider.setRange(0, len(self._contexts) - 1)
         self.slider.setValue(self._contexts.index(default))
