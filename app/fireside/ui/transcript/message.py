@@ -290,7 +290,7 @@ class ReplyView(MessageView):
                 controls.append(self._button("continue", self.tr("Continue"), lambda: chats.resume(self.message)))
                 set_role(controls[-1], "quiet" if message.state == "written" else "link")
             controls.append(self._button("more", self.tr("More"), self._show_more, False))
-        footer = QWidget()
+        footer, margins = QWidget(), (0, 0, OVERHANG, 0 if message.rival else 14)
         footer.setLayout(
             row(*([] if message.rival else self._pager()), *controls, None, self.figures, spacing=2, margins=margins)
         )
