@@ -2,9 +2,10 @@
 
 import argparse
 import json
+from pathlib import Path
 
 from fireside.commands import terminal
-from fireside.core.models import figures
+from fireside.core.models import figures, inspections
 from fireside.core.models.library import Entry, Library
 
 
@@ -14,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     library = Library()
-    entries = library.scan()
+    entries = library.scan(_inspect_with_progress)
     if library.problem:
         terminal.note(library.problem)
     if options.json:
@@ -40,6 +41,15 @@ def execute(options: argparse.Namespace) -> None:
         terminal.write(terminal.table([heading, *rows], right=(3, 4)))
     if unusable := [(entry.name, str(entry.problem), str(entry.path)) for entry in entries if not entry.info]:
         terminal.write("\n" * bool(rows) + terminal.table([("CANNOT RUN", "WHY", "PATH"), *unusable]))
+
+
+def _inspect_with_progress(paths: list[Path]) -> list[inspections.Inspection]:
+    inspected = []
+    with terminal.Status() as status:
+        for index, path in enumerate(paths):
+            status.progress("Reading new models", index / len(paths))
+            inspected.append(inspections.inspect(path))
+    return inspected
 
 
 def _plain(entry: Entry) -> dict[str, object]:

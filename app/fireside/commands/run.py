@@ -67,7 +67,10 @@ def execute(options: argparse.Namespace) -> None:
 
     interactive = options.prompt is None and bool(sys.stdin and sys.stdin.isatty())
     piped = _text(sys.stdin.buffer, "The piped input") if sys.stdin and not sys.stdin.isatty() else ""
-    prompt = ("" if options.raw else "\n\n").join(filter(None, (options.prompt, piped)))
+    if options.raw:
+        prompt = (options.prompt or "") + piped
+    else:
+        prompt = "\n\n".join(filter(None, (options.prompt, piped.strip("\n").rstrip())))
     if not interactive and not (prompt if options.raw else prompt.strip()):
         raise ModelsError("The prompt is empty. Give one after the model's name, or pipe it in.")
     if saved.problem:
@@ -94,7 +97,7 @@ def _text(source: Any, name: str) -> str:
         raise ModelsError(f"{name} is not text.") from None
     if not encoding.startswith(("ASCII", "UTF")):
         terminal.note(f"{name} is not Unicode, and was read as {encoding}.")
-    return text.replace("\r\n", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 class _Session:

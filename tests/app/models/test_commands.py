@@ -93,7 +93,9 @@ def test_check_gives_the_verdict_and_downloads_nothing(fireside, server, library
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_piped_text_follows_the_prompt(fireside, model, prompts, encoding):
-    fireside("run", model, "Sum up:", *GREEDY, "--system-prompt", "Be brief", piped="café\r\n猫".encode(encoding))
+    fireside(
+        "run", model, "Sum up:", *GREEDY, "--system-prompt", "Be brief", piped="café\r\n猫\r\n\r\n".encode(encoding)
+    )
     assert "Be brief" in prompts[0]
     assert "Sum up:\n\ncafé\n猫<|im_end|>" in prompts[0]
 

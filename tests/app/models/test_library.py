@@ -6,14 +6,14 @@ import sys
 import threading
 
 import pytest
-from tiny import write_model
 
 from fireside.core.models import inspections, orders
 from fireside.core.models.errors import ModelsError
 from fireside.core.models.library import Library
 from fireside.core.models.moving import move_models
 from fireside.core.models.orders import Order
-from fireside_engine import Cancelled
+from fireside_engine import Cancelled, Engine, Request, Sampling
+from tiny import write_model
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="links need privileges on Windows")
 
@@ -99,6 +99,17 @@ def test_only_changed_files_are_read_again(library, place, model_bytes, monkeypa
     paths[1].write_bytes(model_bytes[:100])
     assert [(entry.name, bool(entry.info)) for entry in library.scan()] == [("2", True), ("1", False)]
     assert opened == [paths[1]]
+
+
+def test_a_loaded_model_outlives_its_file(library, place):
+    path = place(library.folder / "a.gguf")
+    request = Request([5, 6, 7], max_tokens=4, sampling=Sampling(temperature=0))
+    with Engine(path, threads=1) as engine:
+        before = engine.complete([request])[0].tokens
+        path.write_bytes(b"")
+        library.delete(path)
+        engine.clear_cache()
+        assert engine.complete([request])[0].tokens == before
 
 
 def test_a_foreign_cache_is_not_obeyed(library, place, tmp_path):

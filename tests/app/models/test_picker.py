@@ -100,6 +100,7 @@ def test_search_verdict_download_chat(launch, qtbot, until, server, large_bytes)
     assert not detail.action.isEnabled()
     assert server.transfers() == []
     runs.click()
+    until(detail.action.isEnabled)
     detail.action.click()
     until(lambda: picker.chosen)
     with Engine(picker.chosen[0], threads=1) as engine:

@@ -213,13 +213,14 @@ def test_two_processes_do_not_write_the_same_download(pull, library):
 
 
 @pytest.mark.parametrize("ignore_range", [False, True])
-def test_the_verdict_is_the_loaders_and_reads_little_more_than_the_header(hub, server, tmp_path, ignore_range):
+def test_the_verdict_is_the_loaders_and_reads_little_more_than_the_header_once(hub, server, tmp_path, ignore_range):
     write_model(path := tmp_path / FILE, metadata={"general.description": "x" * 3_000_000})
     server.repos[NAME].files[FILE] = data = path.read_bytes() + bytes(60_000_000)
     path.write_bytes(data)
     server.ignore_range = ignore_range
     repository = hub.repository(NAME)
-    assert inspect_offer(hub, repository, repository.offers[0], threading.Event()) == inspect_model(path)
+    for _ in range(2):
+        assert inspect_offer(hub, repository, repository.offers[0], threading.Event()) == inspect_model(path)
     assert sum(seen.sent for seen in server.seen) < (30_000_000 if ignore_range else 3_000_000 + (2 << 20))
 
 

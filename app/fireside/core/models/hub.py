@@ -14,8 +14,9 @@ from huggingface_hub import constants, errors
 from huggingface_hub.hf_api import ModelInfo, RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, logging, validate_repo_id
 
+import fireside_engine
 from fireside.core.models.errors import ModelsError
-from fireside.core.models.repository import Reference, RemoteFile, Repository, Summary, describe, is_safe
+from fireside.core.models.repository import Offer, Reference, RemoteFile, Repository, Summary, describe, is_safe
 
 Sort = Literal["downloads", "likes", "last_modified"]
 STALL_SECONDS = 20.0
@@ -57,6 +58,7 @@ class Hub:
             huggingface_hub.get_session()
         except (OSError, ValueError, ImportError, httpx2.InvalidURL) as error:
             raise ModelsError(f"The proxy or certificate set in the environment cannot be used: {error}") from error
+        self.verdicts: dict[Offer, fireside_engine.ModelInfo] = {}  # an offer holds its digests, so none goes stale
         self._api = huggingface_hub.HfApi(library_name="fireside")
 
     def page(self, path: str) -> str:

@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from fireside.core.models.repository import Offer, Repository, is_safe, model_name
-from fireside.core.paths import write_atomically
 
 FORMAT = 1
 STAGING = ".downloads"
@@ -49,8 +48,11 @@ class Order:
         return 0
 
     def save(self, models: Path) -> None:
-        self.staging(models).mkdir(parents=True, exist_ok=True)
-        write_atomically(self.staging(models) / _RECORD, json.dumps({"format": FORMAT} | dataclasses.asdict(self)))
+        """Without waiting for the disk, which a download keeps busy: a lost record loses none of the bytes."""
+        record = self.staging(models) / _RECORD
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.with_suffix(".part").write_text(json.dumps({"format": FORMAT} | dataclasses.asdict(self)), "utf-8")
+        record.with_suffix(".part").replace(record)
 
     def discard_if_empty(self, models: Path) -> None:
         """An order that was refused leaves nothing behind."""

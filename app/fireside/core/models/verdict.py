@@ -33,6 +33,8 @@ _LONGEST_RANGE = 1 << 21
 
 def inspect_offer(hub: "Hub", repository: Repository, offer: Offer, cancel: Event) -> ModelInfo:
     """Raises the ModelError that loading would, after fetching the headers and at most 2 MB more of each file."""
+    if known := hub.verdicts.get(offer):
+        return known
     if offer.missing:
         others = f" and {len(offer.missing) - 1} more parts" if len(offer.missing) > 1 else ""
         raise ModelError(f"{repository.name} lacks {offer.missing[0]}{others}, so this model is incomplete.")
@@ -40,7 +42,7 @@ def inspect_offer(hub: "Hub", repository: Repository, offer: Offer, cancel: Even
         headers = [converted_header(_config(hub, repository, offer), offer.quantisation)]
     else:
         headers = [_header(hub, repository, file, cancel) for file in offer.files]
-    return inspect_headers(headers, PurePosixPath(offer.path).name)
+    return hub.verdicts.setdefault(offer, inspect_headers(headers, PurePosixPath(offer.path).name))
 
 
 def free_memory() -> int:

@@ -30,7 +30,6 @@ class RepositoryView(QStackedWidget):
         self.repository: Repository | None = None
         self.offer: Offer | None = None
         self._failure: ModelsError | None = None  # of the check itself, which says nothing about the model
-        self._verdicts: dict[Offer, ModelInfo | ModelError] = {}
         self.notice, self._page = HubNotice(service), Page()
         self.name, self._facts = prose(role="title"), prose(role="muted")
         self.text_only, self._gated = Tag("Text only"), Tag("Gated")
@@ -102,7 +101,7 @@ class RepositoryView(QStackedWidget):
             selected = repository.choose(choice, memory)
         except ModelsError:
             selected, note = recommended, f"No single file matches {choice}, so the best pick is chosen."
-        self.repository, self._verdicts = repository, {}
+        self.repository = repository
         self._describe(repository)
         self._choices_note.setText(note)
         if self.choices:
@@ -145,20 +144,17 @@ class RepositoryView(QStackedWidget):
             return
         self.offer, self._failure = offer, None
         self.token.hide()
-        self._checking.cancel()
-        if offer in self._verdicts:
-            self._judge(self._verdicts[offer])
-            return
         self.verdict.say("Checking…", "Reading the start of the file", blanks=True)
         self._show_action()
 
         def check(cancel: Event) -> tuple[ModelInfo | ModelError]:
+            """A refusal is an answer and no failure, so it travels in a tuple."""
             try:
                 return (inspect_offer(self._service.hub(), repository, offer, cancel),)
             except ModelError as refusal:
                 return (refusal,)
 
-        self._checking.run(check, lambda result: self._judge(self._verdicts.setdefault(offer, *result)), self._fail)
+        self._checking.run(check, lambda result: self._judge(*result), self._fail)
 
     def _judge(self, result: ModelInfo | ModelError) -> None:
         if isinstance(result, ModelError):

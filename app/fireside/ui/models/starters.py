@@ -19,7 +19,7 @@ from fireside.ui.widgets import Button, Card, Label, column, row
 from fireside_engine import supported_families
 
 Action = Callable[[], object]
-CARD_WIDTH = 250  # the least
+CARD_WIDTH = 240  # the least
 
 
 class StartersView(Page):
