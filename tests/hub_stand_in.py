@@ -125,12 +125,14 @@ class _Handler(BaseHTTPRequestHandler):
         name = next((known for known in hub.repos if known.lower() == name.lower()), name)
         if (repo := hub.repos.get(name)) is None:
             return self.answer(404 if token else 401, {}, {"X-Error-Code": "RepoNotFound"})
+        barred = repo.gated and not (token and repo.approved)
         if api and rest.startswith("/tree/"):
-            return self.answer(200, [repo.entry(file) for file in repo.files])
+            listing = json.dumps([repo.entry(file) for file in repo.files])
+            return self.answer(200, (re.sub("[0-9a-f]{64}", "*" * 64, listing) if barred else listing).encode())
         if api:
             return self.answer(200, describe(name, repo) | {"sha": repo.commit, "cardData": {"license": "apache-2.0"}})
         _, _, revision, file = rest.split("/", 3)
-        if repo.gated and file != "README.md" and not (token and repo.approved):
+        if barred and file != "README.md":
             return self.answer(403 if token else 401, {}, {"X-Error-Code": "GatedRepo"})
         if revision not in ("main", repo.commit):
             return self.answer(404, {}, {"X-Error-Code": "RevisionNotFound"})

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,8 @@ def execute(options: argparse.Namespace) -> None:
         engine = Engine(path, progress=status.progress, **settings.engine_arguments(values))
     with engine:
         library.mark_used(path)
+        for note in dict.fromkeys((*engine.info.notes, *(() if options.raw else engine.template.notes))):
+            terminal.note(note)
         session = _Session(engine, values, options)
         if interactive:
             session.converse()
@@ -134,7 +137,9 @@ class _Session:
             raise ModelsError(f"{error} Shorten it, or raise --context-size.") from error
         finally:
             if answer := "".join(said):
-                self.messages += [question, {"role": "assistant", "content": answer}]
+                shown_ends = self.engine.template.end_markers if self.values["show_special"] else ()
+                content = reduce(str.removesuffix, shown_ends, answer)
+                self.messages += [question, {"role": "assistant", "content": content}]
                 terminal.write("" if answer.endswith("\n") else "\n")
         if reply.finish == "length" and len(reply.tokens) != self.values["max_tokens"]:
             terminal.note(f"The reply was cut off: the context of {self.engine.context_size:,} tokens is full.")
@@ -148,9 +153,6 @@ class _Session:
         if self.options.raw:
             return self.engine.completion_prompt(question["content"])
         fit = self.fitter.fit(self.values["system_prompt"], [*self.messages, question], date=self.today)
-        if not self.messages:
-            for note in self.engine.template.notes:
-                terminal.note(note)
         if fit.dropped > self.dropped:
             terminal.note(f"The context is full: the model no longer sees the first {fit.dropped} messages.")
         self.dropped = fit.dropped

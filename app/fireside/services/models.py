@@ -214,6 +214,20 @@ class ModelService(QObject):
     def target(self, order: Order) -> Path:
         return order.target(self._queue.models)
 
+    def copy_of(self, order: Order) -> Path | None:
+        """The model if it is here already: downloaded, or kept by another app under its repository's name."""
+        target, folders = (
+            self.target(order),
+            (f"/{order.repository}/", f"/models--{order.repository.replace('/', '--')}/"),
+        )
+        for entry in self._entries:
+            alike = (entry.path.name, entry.size) == (target.name, order.size)
+            if entry.info and (
+                entry.path == target or (alike and any(each in entry.path.as_posix() for each in folders))
+            ):
+                return entry.path
+        return None
+
     def download(self, order: Order) -> None:
         """Also resumes."""
         if self.moving:

@@ -108,6 +108,15 @@ def test_search_verdict_download_chat(launch, qtbot, until, server, large_bytes)
         assert len(engine.complete([request])[0].tokens) == 3
 
 
+def test_a_model_that_another_app_has_is_not_downloaded_again(launch, qtbot, until, place, user, large_bytes):
+    theirs = place(user / ".lmstudio/models" / NAME / FILE, large_bytes)
+    picker = launch()
+    detail = enter(qtbot, picker, NAME)
+    until(lambda: detail.action.text() == "Chat")
+    detail.action.click()
+    assert picker.chosen == [theirs]
+
+
 def test_memory_follows_the_chosen_context(launch, until, library):
     library.folder.mkdir()
     write_model(path := library.folder / "long.gguf", context=1 << 20)
@@ -128,13 +137,16 @@ def test_memory_follows_the_chosen_context(launch, until, library):
 
 def test_a_gated_model_explains_itself_and_takes_a_token(launch, qtbot, until, server):
     server.repos[NAME].gated = True
-    detail = enter(qtbot, launch(), f"{server.url}/{NAME}/tree/main")
+    picker = launch()
+    detail = enter(qtbot, picker, f"{server.url}/{NAME}/tree/main")
     until(detail.token.isVisible)
     assert "gated" in detail.verdict.reason.text()
     for token, outcome in (("hf_wrong", detail.token.problem.isVisible), (TOKEN, lambda: detail.verdict.info)):
         detail.token.field.setText(token)
         qtbot.keyClick(detail.token.field, Qt.Key.Key_Return)
         until(outcome)
+    detail.action.click()
+    until(lambda: picker.chosen)
 
 
 def test_an_expired_token_can_be_replaced(launch, qtbot, until, user):

@@ -169,6 +169,19 @@ def test_a_gated_model_takes_a_token_that_stays_on_the_hub(hub, pull, server, us
     assert not any("authorization" in seen.headers for seen in storage.seen)
 
 
+def test_losing_access_for_a_while_loses_no_bytes(hub, pull, server):
+    repo = server.repos[NAME]
+    repo.gated = True
+    hub.sign_in(TOKEN)
+    interrupt(pull)
+    repo.approved = False
+    with pytest.raises(ModelsError, match="gated"):
+        pull()
+    repo.approved = True
+    pull()
+    assert "range" in server.transfers()[-1].headers
+
+
 def test_a_proxy_in_the_environment_is_used(server, point_at, monkeypatch):
     with StandIn() as behind:
         point_at(behind.url)

@@ -59,7 +59,7 @@ class Summary:
 class RemoteFile:
     path: str
     size: int
-    digest: str  # the SHA-256 of a large file, else git's id of the blob
+    digest: str  # the SHA-256 of a large file, else git's id of the blob; masked until a gate is passed
     large: bool = True
 
 
@@ -139,7 +139,7 @@ def is_model_file(path: str) -> bool:
 
 
 def describe(summary: Summary, commit: str, revision: str | None, listing: Iterable[RemoteFile]) -> Repository:
-    files = {file.path: file for file in listing if is_safe(file.path) and re.fullmatch("[0-9a-f]{40,64}", file.digest)}
+    files = {file.path: file for file in listing if is_safe(file.path)}
     offers = _gguf_offers(files) or _conversion_offers(summary.name, files)
     offers.sort(key=lambda offer: (offer.bits or 99, offer.size, offer.path))
     sees_images = any(_PROJECTOR.search(path) for path in files)

@@ -88,13 +88,13 @@ class Transfer:
             return
         # Bytes are kept under the name of the digests that they are to match, so a changed file starts cleanly.
         parts = self.staging / hashlib.sha256("".join(file.digest for file in offer.files).encode()).hexdigest()[:16]
-        for stale in self.staging.iterdir():
-            if stale.is_dir() and stale != parts:
-                orders.remove(stale)
         converted = 0
         if offer.converted or offer.missing or not parts.is_dir():  # else its header passed when it was begun
             info = inspect_offer(self.hub, repository, offer, self.cancel)
             converted = info.file_bytes if offer.converted else 0
+        for stale in self.staging.iterdir():  # only now: without access, the digests merely look changed
+            if stale.is_dir() and stale != parts:
+                orders.remove(stale)
         parts.mkdir(exist_ok=True)
         require_space(self.models, offer.size - self.order.bytes_fetched(self.models) + converted, self.order.name)
 

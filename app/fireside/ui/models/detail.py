@@ -107,7 +107,7 @@ class RepositoryView(QStackedWidget):
         if self.choices:
             self.choices.hide()
             self.choices.deleteLater()
-        owned = [offer for offer in repository.offers if self._owned(Order.of(repository, offer))]
+        owned = [offer for offer in repository.offers if self._service.copy_of(Order.of(repository, offer))]
         self.choices = Choices(repository.offers, selected, recommended, owned, memory)
         self.choices.chosen.connect(self._choose)
         self._choices_place.addWidget(self.choices)
@@ -170,10 +170,6 @@ class RepositoryView(QStackedWidget):
             self.token.ask(self.repository.name)
         self._show_action()
 
-    def _owned(self, order: Order) -> bool:
-        target = self._service.target(order)
-        return any(entry.path == target and entry.info for entry in self._service.entries())
-
     def _download(self, order: Order) -> Download | None:
         return next((each for each in self._service.downloads() if each.order.key == order.key), None)
 
@@ -181,7 +177,7 @@ class RepositoryView(QStackedWidget):
         if not (order := self.order):
             return
         download, enabled = self._download(order), True
-        if self._owned(order):
+        if self._service.copy_of(order):
             text = "Chat"
         elif download and download.active:
             text, enabled = "Downloading" if download.state == "running" else "In the queue", False
@@ -196,10 +192,11 @@ class RepositoryView(QStackedWidget):
     def _act(self) -> None:
         if not (order := self.order):
             return
+        copy = self._service.copy_of(order)
         if self.verdict.info and self.verdict.chosen_context:
-            self._service.contextChosen.emit(self._service.target(order), self.verdict.chosen_context)
-        if self._owned(order):
-            self._service.choose(self._service.target(order))
+            self._service.contextChosen.emit(copy or self._service.target(order), self.verdict.chosen_context)
+        if copy:
+            self._service.choose(copy)
         elif self._failure:
             self._choose(self.offer)
         else:
