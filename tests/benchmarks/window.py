@@ -96,7 +96,7 @@ def with_a_model(window, options):
 
     sampling = Sampling(**{key: reply.record.settings[key] for key in vars(Sampling())})
     request, pairs = Request(chats.store.prompt(reply.id), TOKENS, sampling=sampling), []
-    with Engine(options.model, threads=options.threads) as direct:
+    with Engine(options.model, threads=options.threads, speculate=engine.values()["speculate"]) as direct:
         for _ in range(REPEATS):  # in turns, so that a change of load hits both alike
             api = direct.complete([request])[0].tokens_per_second
             window.retry()

@@ -1,9 +1,10 @@
 """Growing Markdown as a flat list of styled blocks that know where in the source they came from."""
 
 import enum
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from markdown_it.token import Token
 from pygments import token as syntax
@@ -29,7 +30,7 @@ _INKS = (
     (syntax.Generic.Inserted, "string"),
     (syntax.Generic.Deleted, "bad"),
 )
-_OPEN_CODE_LINES = 12  # at least this many of a growing code block's last lines are highlighted again
+_OPEN_CODE_LINES = 5  # at least this many of a growing code block's last lines are highlighted again
 
 
 class Style(enum.IntFlag):
@@ -219,6 +220,11 @@ def _in_row(token: Token) -> bool:
     return token.type != "tr_close"
 
 
+@functools.cache
+def _ink(kind: Any) -> str:
+    return next((name for family, name in _INKS if kind in family), "")
+
+
 def _highlight(code: str, lexer: Lexer | None) -> Iterator[tuple[list[tuple[str, str]], bool]]:
     """Each line as (text, colour) pieces, and whether a lexer could start afresh at it."""
     pieces: list[tuple[str, str]] = []
@@ -227,7 +233,7 @@ def _highlight(code: str, lexer: Lexer | None) -> Iterator[tuple[list[tuple[str,
     if "".join(text for _, _, text in tokens) != code + "\n":  # colours are never worth a character
         tokens = [(0, syntax.Text, code + "\n")]
     for _, kind, text in tokens:
-        ink = next((name for family, name in _INKS if kind in family), "")
+        ink = _ink(kind)
         for index, part in enumerate(text.split("\n")):
             if index:
                 yield pieces, fresh and not previous[:1].isspace()

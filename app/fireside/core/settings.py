@@ -83,6 +83,8 @@ SETTINGS: Mapping[str, Setting] = MappingProxyType({setting.key: setting for set
     Setting("max_tokens", "Reply limit", "Advanced", int, None, "The most tokens in one reply", 1, 2**24),
     Setting("threads", "Threads", "Advanced", int, None, "Processor threads; they change only the speed", 1, 256),
     Setting("seed", "Seed", "Advanced", int, None, "The same seed gives the same reply", 0, 2**64 - 1),
+    Setting("speculate", "Guess ahead", "Advanced", bool, True,
+            "Speeds up replies that repeat the chat's own text, and never changes them", reload=True),
     Setting("show_special", "Show special tokens", "Advanced", bool, False, "Show control tokens in replies"),
     Setting("template", "Chat template", "Advanced", str, None, "Jinja source that replaces the model file's template",
             reload=True, per_model=True),
@@ -98,7 +100,9 @@ MODEL_SETTINGS = tuple(setting for setting in SETTINGS.values() if setting.group
 
 def engine_arguments(values: Values) -> dict[str, Any]:
     """The keyword arguments of Engine."""
-    return {key: values[key] for key in ("context_size", "batch_size", "threads", "template", "rope_scaling")}
+    return {
+        key: values[key] for key in ("context_size", "batch_size", "threads", "speculate", "template", "rope_scaling")
+    }
 
 
 def sampling(values: Values, defaults: Sampling) -> Sampling:

@@ -7,16 +7,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from PySide6.QtCore import QObject, Qt, Signal
+from PySide6.QtCore import QObject, Qt, QThread, Signal
 
 from fireside.core import worker
 from fireside.core.settings import SETTINGS, Settings, engine_arguments
 from fireside.core.store import Store
 from fireside.services.timing import timer
-from fireside_engine import Cancelled, ModelInfo, Piece
+from fireside_engine import Cancelled, ModelInfo, Piece, default_threads
 
-# Redrawing takes a core from the engine, so it may use only this share of the time.
-DRAWING_SHARE = 0.04
+# The share of the time that redrawing may use: little if it takes a core from the engine, which then waits.
+DRAWING_SHARE, DRAWING_SHARE_OF_SPARE_CORE = 0.04, 0.3
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.033, 0.15
 RELOAD_DELAY_MS = 700
 
@@ -45,6 +45,7 @@ class EngineService(QObject):
         self._reports: collections.deque[worker.Report] = collections.deque()
         self._awake = False  # a drain is on its way, so the worker need not ask for one
         self._cpu_at_drain, self._pause = time.thread_time(), SHORTEST_PAUSE
+        self._share = DRAWING_SHARE
         self._pacer = timer(self, self._drain)
         self._settled = timer(self, self._apply_settings, RELOAD_DELAY_MS)
         self._woken.connect(self._drain, Qt.ConnectionType.QueuedConnection)
@@ -124,6 +125,8 @@ class EngineService(QObject):
     def set_replying(self, replying: bool) -> None:
         if replying != self._replying:
             self._replying = replying
+            spare = QThread.idealThreadCount() > (self.values()["threads"] or default_threads())
+            self._share = DRAWING_SHARE_OF_SPARE_CORE if spare else DRAWING_SHARE
             self._mark()
             if not replying and self._outdated():
                 self._settled.start()
@@ -150,7 +153,7 @@ class EngineService(QObject):
             return
         self._awake = True
         cpu = time.thread_time()
-        wanted = min(max((cpu - self._cpu_at_drain) / DRAWING_SHARE, SHORTEST_PAUSE), LONGEST_PAUSE)
+        wanted = min(max((cpu - self._cpu_at_drain) / self._share, SHORTEST_PAUSE), LONGEST_PAUSE)
         self._cpu_at_drain, self._pause = cpu, 0.7 * self._pause + 0.3 * wanted
         self._pacer.start(round(1000 * self._pause))
         reports = [self._reports.popleft() for _ in range(len(self._reports))]

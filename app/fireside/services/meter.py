@@ -25,7 +25,7 @@ class MeterService(QObject):
         self.problem = ""  # why no prompt can be made
         self.first_seen: int | None = None  # the oldest message that the model sees, if there are older ones
         self.costs: dict[Attachment, int] = {}
-        self._job = 0
+        self._job, self._stale = 0, False
         self._asked: tuple[list[Message], tuple[Attachment, ...]] = ([], ())
         self._reading_job = 0
         self._read: list[int] = []
@@ -53,7 +53,8 @@ class MeterService(QObject):
 
     def _measure(self) -> None:
         chats, model = self._chats, self._engine.model
-        if model is None:
+        self._stale = bool(self._job)  # one at a time: a large attachment takes longer than the next keystroke
+        if model is None or self._stale:
             return
         history, draft = chats.tree.path(), chats.draft
         if chats.busy:  # show the cut that the reply in progress was given
@@ -74,14 +75,20 @@ class MeterService(QObject):
                 self.costs = dict(zip(attachments, report.attachment_tokens))
                 self.first_seen = messages[report.fit.dropped].id if report.fit and report.fit.dropped else None
                 self._reader.start()
-                self.changed.emit()
+                self._answered()
             elif isinstance(report, Failure) and report.request_id == self._job:
                 self.measured, self.problem = None, worker.describe(report.error)
-                self.changed.emit()
+                self._answered()
             elif isinstance(report, Reply | Failure) and report.request_id == self._reading_job:
                 self._reading_job = 0
                 if isinstance(report, Reply) and report.finish != "cancelled":
                     self.readAhead.emit()
+
+    def _answered(self) -> None:
+        self._job = 0
+        self.changed.emit()
+        if self._stale:
+            self._measurer.start()
 
     def _read_ahead(self) -> None:
         fit = self.measured and self.measured.fit

@@ -40,6 +40,7 @@ class _Running:
     order: Order
     writing: Writing
     model: worker.Loaded | None = None  # None while it waits for the model
+    started: bool = False
     reading: float | None = None  # the fraction of the prompt that is read, until the first token
 
 
@@ -91,9 +92,8 @@ class ReplyService(QObject):
     def stop(self, message_ids: Sequence[int]) -> None:
         for job, running in list(self._running.items()):
             if running.writing.id in message_ids:
-                if running.model:
-                    self._engine.worker.stop(job)
-                else:
+                self._engine.worker.stop(job)
+                if not running.started:  # there is nothing to wait for, however long the worker takes to notice
                     self._end(job, "cancelled")
 
     def _dispatch(self) -> None:
@@ -142,7 +142,7 @@ class ReplyService(QObject):
                 running.reading = None
                 running.writing.add(report, running.model.tokenizer)
             elif isinstance(report, worker.Started):
-                running.reading = 0.0
+                running.started, running.reading = True, 0.0
                 self._store.set_prompt(running.writing.id, report.prompt)
             elif isinstance(report, Reading):
                 running.reading = report.done / max(report.total, 1)

@@ -85,6 +85,8 @@ class ChatPage(QWidget):
         if event.text().strip() and event.text().isprintable() and not event.modifiers() & _COMMAND_KEYS:
             self.composer.setFocus()
             self.composer.editor.insertPlainText(event.text())
+        elif event.key() in (Qt.Key.Key_PageUp, Qt.Key.Key_PageDown):
+            self.transcript.keyPressEvent(event)
         else:
             super().keyPressEvent(event)
 

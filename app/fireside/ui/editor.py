@@ -69,6 +69,8 @@ class Editor(QPlainTextEdit):
                 self.ensureCursorVisible()
             else:
                 self.submitted.emit()
+        elif key in (Qt.Key.Key_PageUp, Qt.Key.Key_PageDown) and not self.verticalScrollBar().maximum():
+            event.ignore()
         elif key == Qt.Key.Key_Escape and self.keeps_escape:
             self.escaped.emit()
         else:

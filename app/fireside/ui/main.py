@@ -65,14 +65,7 @@ def share_the_interpreter() -> None:
     """Keep other threads' Python work, and the collector, from stalling the window."""
     # Each call from Qt into Python may wait one interval for the lock, and a repaint makes dozens.
     sys.setswitchinterval(0.0005)
-
-    # What survives a full collection is mostly modules and tables that never die; walking them again is the stall.
-    def freeze_survivors(phase: str, details: dict[str, int]) -> None:
-        if phase == "stop" and details["generation"] == 2:
-            gc.freeze()
-
-    gc.freeze()
-    gc.callbacks.append(freeze_survivors)
+    gc.freeze()  # the modules never die, and walking them would be most of each full collection
 
 
 def main(model_path: Path | None = None) -> int:

@@ -196,6 +196,7 @@ class SettingsPanel(Card):
             key, change = setting.key, functools.partial(self._change, setting.key)
             if setting.kind is bool:
                 self.switches[key] = QCheckBox(_tr(setting.label))
+                set_tip(self.switches[key], _tr(setting.help))
                 self.switches[key].toggled.connect(change)
                 controls.append(self.switches[key])
             elif key == "rope_scaling":

@@ -52,6 +52,7 @@ class Label(QLabel):
         self.setTextFormat(Qt.TextFormat.PlainText)
         self.setText(text)
         self.setWordWrap(wrap)
+        self.setMinimumWidth(int(wrap))  # or one very long word would widen the window
         set_role(self, role)
 
 

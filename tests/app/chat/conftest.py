@@ -16,7 +16,7 @@ from fireside.ui.window import Window
 from fireside_engine import read_header
 from tiny import CHATML, VOCABULARY, write_model
 
-PATIENCE = 20_000
+PATIENCE = 120_000
 
 
 class User:

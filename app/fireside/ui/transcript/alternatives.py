@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 
+from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QWidget
 
 from fireside.core.chats import Token
@@ -24,13 +25,14 @@ class AlternativesCard(Card):
             shown = text.strip(" ").replace("\n", "↵").replace("\t", "⇥") or "␣" * len(text)
             percent = Label(f"{chance:.0%}" if chance >= 0.005 else "<1%", "count")
             percent.setFixedWidth(36)
+            percent.setAlignment(Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
             bar = ProgressBar(self.tr("Probability"))
             bar.setFixedWidth(70)
             bar.set_fraction(chance)
             button = Button("", "option", functools.partial(choose, number))
             button.setAccessibleName(f"{shown}, {percent.text()}")
-            label = ElidedLabel(shown, "strong" if other == token.id else "")
-            button.setLayout(row(label, None, bar, percent, margins=(8, 0, 4, 0)))
+            label = ElidedLabel(shown, "current" if other == token.id else "")
+            button.setLayout(row(label, None, bar, percent, margins=(8, 0, 8, 0)))
             button.setEnabled(other != token.id)
             rows.addWidget(button)
             self.buttons.append(button)

@@ -33,6 +33,7 @@ Span = tuple[int, int]
 
 class TextView(QTextEdit):
     pressed = Signal()
+    reached = Signal(QPoint)  # the global point to which the user moved the cursor
     picked = Signal(int, QPoint)  # a source offset that was clicked, and the global point under it
 
     def __init__(self, supplies: SupplyService, size: int, name: str, plain: bool = False) -> None:
@@ -224,6 +225,8 @@ class TextView(QTextEdit):
 
     def mouseMoveEvent(self, event: QMouseEvent) -> None:
         super().mouseMoveEvent(event)
+        if event.buttons():
+            self.reached.emit(event.globalPosition().toPoint())
         over_link = self.anchorAt(event.position().toPoint())
         self.viewport().setCursor(Qt.CursorShape.PointingHandCursor if over_link else Qt.CursorShape.IBeamCursor)
 
@@ -235,8 +238,13 @@ class TextView(QTextEdit):
     def keyPressEvent(self, event: QKeyEvent) -> None:
         if event.key() in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
             self._activate(self.textCursor().position())
+        elif event.key() in (Qt.Key.Key_PageUp, Qt.Key.Key_PageDown):
+            event.ignore()
         else:
+            before = self.textCursor().position()
             super().keyPressEvent(event)
+            if self.textCursor().position() != before:
+                self.reached.emit(self.viewport().mapToGlobal(self.cursorRect().center()))
 
     def _activate(self, position: int) -> None:
         if (offset := self.builder.offset_at(position)) is None:

@@ -119,6 +119,7 @@ class Transcript(QScrollArea):
         self._column.insertWidget(0 if at_top else self._column.count() - 1, widget)
         for view in widget.views if isinstance(widget, RivalsView) else [widget]:
             view.body.pressed.connect(self.close_card)
+            view.body.reached.connect(self._bring_into_view)
             view.body.highlight(self._words)
             if isinstance(view, ReplyView):
                 view.wordPicked.connect(self._open_card)
@@ -240,6 +241,9 @@ class Transcript(QScrollArea):
                 self._following = False
                 self._anchor = (top, self.viewport().height() // 3 - view.body.mapTo(top, point).y())
                 self._restore()
+
+    def _bring_into_view(self, point: QPoint) -> None:
+        self.ensureVisible(0, self._page_widget.mapFromGlobal(point).y(), 0, self.around.size)
 
     def _show_message(self, message: Message) -> None:
         for view in self.views():
