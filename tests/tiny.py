@@ -250,6 +250,8 @@ def write_model(
         made = (
             given[name].astype(np.float32) if name in given else random_tensor(random, name, shapes[name], kinds[name])
         )
+        if family == "gemma4" and "attn_k_norm" in name:  # its scores are not scaled, so training leaves these small
+            made *= len(made) ** -0.5
         writer.write_tensor_data(made)
     writer.close()
     return path

@@ -14,7 +14,7 @@ from fireside_engine.errors import Cancelled, ContextOverflow, EngineError, Mode
 from fireside_engine.files.shards import ModelFiles
 from fireside_engine.inspector import ModelInfo, examine
 from fireside_engine.models.source import Stretch
-from fireside_engine.ops import Backend, Floats, Graph
+from fireside_engine.ops import Backend, Floats
 from fireside_engine.planner import MemoryPlan, default_threads, plan_memory
 from fireside_engine.requests import Event, Failure, Piece, Progress, Reply, Request, require_number
 from fireside_engine.runtime import scheduler
@@ -77,8 +77,17 @@ class Engine:
 
         budget = plan.cache + (plan.available - plan.total) // 2 if cache_bytes is None else cache_bytes
         sizes = size_pools(graph.state, self.context_size, budget)
-        capacities = [size.capacity for size in sizes]
-        self._backend = _load(self.device, graph, files, self.context_size, capacities, threads, report)
+        self._backend: Backend
+        if self.device == "reference":  # back ends are imported here, so that only the one in use is paid for
+            from fireside_engine.backends.torch.reference import ReferenceBackend
+
+            self._backend = ReferenceBackend(graph, files, threads, roomy=4 * self.info.parameters < plan.available / 2)
+        else:
+            from fireside_engine.backends.cpu.backend import CpuBackend
+
+            self._backend = CpuBackend(
+                graph, files, self.context_size, [each.capacity for each in sizes], threads, report
+            )
         self._cache = Cache(graph.state, sizes, self._backend.copy)
         self._scheduler = scheduler.Scheduler(self._backend, self._cache, batch_size, speculate)
         self._ids = itertools.count(1)
@@ -290,16 +299,3 @@ def _require_memory(plan: MemoryPlan, name: str) -> None:
             f"{name} needs {plan.total / 1e9:.1f} GB of memory with a context of {plan.context_size} tokens, and "
             f"{plan.available / 1e9:.1f} GB are free. Choose {remedy}, or close other programs."
         )
-
-
-def _load(
-    device: str, graph: Graph, files: ModelFiles, context: int, capacities: list[int], threads: int, report: Progress
-) -> Backend:
-    """Back ends are imported here, so that only the one in use is paid for."""
-    if device == "reference":
-        from fireside_engine.backends.torch.reference import ReferenceBackend
-
-        return ReferenceBackend(graph, files, threads, lambda fraction: report("Loading weights", fraction))
-    from fireside_engine.backends.cpu.backend import CpuBackend
-
-    return CpuBackend(graph, files, context, capacities, threads, report)

@@ -17,6 +17,7 @@ from fireside_engine.files.shards import ModelFiles, join_tensors
 from fireside_engine.models import FAMILIES, trace
 from fireside_engine.models.source import Source, Stretch
 from fireside_engine.requests import Sampling
+from fireside_engine.text.vocabulary import tokenizer_kind
 
 _SAMPLING_KEYS = {
     "temp": "temperature",
@@ -67,12 +68,13 @@ def examine(headers: Sequence[Header], name: str, stretch: Stretch | None = None
     source = Source(name, _family(metadata, name), metadata, tensors, stretch)
     if not tensors:
         raise source.refuse("it has no weights")
-    if source.raw("pooling_type") not in (None, 0) or source.raw("attention.causal") is False:
+    if source.integer("pooling_type", 0) or source.raw("attention.causal") is False:
         raise ModelError(f"{name} is an embedding model, which cannot chat.")
     graph = trace(source)
     tokens = metadata.get("tokenizer.ggml.tokens")
     if not isinstance(tokens, list) or not 0 < len(tokens) <= graph.logits.width:
         raise source.refuse("its vocabulary is missing, or larger than its embeddings")
+    tokenizer_kind(metadata)  # refuses one that is not supported
     sampling, step_bytes = _default_sampling(metadata, source.notes), _step_bytes(graph, tensors)
     info = ModelInfo(
         name=str(metadata.get("general.name") or Path(name).stem),
@@ -107,10 +109,10 @@ def _default_sampling(metadata: Mapping[str, Any], notes: list[str]) -> Sampling
     sampling = Sampling()
     for key, setting in _SAMPLING_KEYS.items():
         if (value := metadata.get(f"general.sampling.{key}")) is not None:
-            if isinstance(value, float):  # the file holds float32, and 0.6 should not show as 0.6000000238
-                value = float(f"{value:.6g}")
+            # The file holds float32, and 0.6 should not show as 0.6000000238.
+            change: dict[str, Any] = {setting: float(f"{value:.6g}") if isinstance(value, float) else value}
             try:
-                sampling = replace(sampling, **{setting: value})
+                sampling = replace(sampling, **change)
             except ValueError as error:
                 notes.append(f"One of the file's defaults was left aside: {error}")
     return sampling

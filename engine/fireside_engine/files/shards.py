@@ -26,13 +26,18 @@ def shard_names(file_name: str) -> list[str]:
 
 def join_tensors(headers: Sequence[Header], name: str) -> dict[str, TensorInfo]:
     """The tensors of all shards, once it is certain that the shards make one whole model."""
-    count = headers[0].metadata.get("split.count") or 1
+
+    def stated(header: Header, key: str, default: int) -> int:
+        value = header.metadata.get(f"split.{key}")
+        return value if isinstance(value, int) else default
+
+    count = stated(headers[0], "count", 1) or 1
     if count != len(headers):
         raise ModelError(f"{name} is one of {count} parts. Keep them in one folder, under their original names.")
     tensors = {key: tensor for header in headers for key, tensor in header.tensors.items()}
-    in_order = all(header.metadata.get("split.no", index) == index for index, header in enumerate(headers))
+    in_order = all(stated(header, "no", index) == index for index, header in enumerate(headers))
     listed = sum(len(header.tensors) for header in headers)
-    if not in_order or not len(tensors) == listed == headers[0].metadata.get("split.tensors.count", listed):
+    if not in_order or not len(tensors) == listed == stated(headers[0], "tensors.count", listed):
         raise ModelError(f"The parts of {name} do not belong together. Download them again.")
     return tensors
 
@@ -75,4 +80,5 @@ class ModelFiles:
         self.read_into(data, weight.name)
         with np.errstate(all="ignore"):  # a damaged number shows in the logits, where it is reported
             values = gguf.dequantize(data.reshape(*tensor.shape[:-1], -1), gguf.GGMLQuantizationType[tensor.type])
-        return values.reshape(-1, weight.columns)[weight.locate(np.arange(weight.experts * weight.rows))]
+        rows, count = values.reshape(-1, weight.columns), weight.experts * weight.rows
+        return rows if count == len(rows) else rows[weight.locate(np.arange(count))]

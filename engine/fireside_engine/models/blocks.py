@@ -11,7 +11,7 @@ MAX_HEAD = 1024
 
 
 def embed(model: Source, name: str = "token_embd", width: int = 0) -> Op:
-    table = model.projection(name, None if name == "token_embd" else vocabulary(model), width or model.width).matrix
+    table = model.wide_matrix(name, vocabulary(model), width or model.width)
     return Embed(table.columns, table)
 
 

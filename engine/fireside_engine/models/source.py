@@ -104,7 +104,7 @@ class Source:
             raise self.refuse(f"{name} has the type {tensor.type}, which Fireside does not support")
         found = ((1,) * 4 + tensor.shape)[-4:]
         if any(want not in (None, have) for want, have in zip(((1,) * 4 + shape)[-4:], found, strict=True)):
-            wanted = " × ".join(str(size or "any") for size in shape)
+            wanted = " × ".join(str(size or "any") for size in shape[shape[0] == 1 :])
             raise self.refuse(f"{name} has the shape {' × '.join(map(str, tensor.shape))}, not {wanted}")
         self.used.add(name)
         return tensor
@@ -121,10 +121,14 @@ class Source:
     def optional(self, name: str, size: int, experts: int = 1) -> Weight | None:
         return self.vector(name, size, experts) if self.has(name) else None
 
-    def projection(self, name: str, rows: int | None, columns: int, experts: int = 1) -> Projection:
+    def wide_matrix(self, name: str, rows: int | None, columns: int, experts: int = 1) -> Weight:
+        """One whose rows are whole blocks of the smallest size that any type has."""
         if columns % 32:
             raise self.refuse(f"the rows of {self._full_name(name)} are {columns} long, which is no multiple of 32")
-        matrix = self.matrix(name, rows, columns, experts)
+        return self.matrix(name, rows, columns, experts)
+
+    def projection(self, name: str, rows: int | None, columns: int, experts: int = 1) -> Projection:
+        matrix = self.wide_matrix(name, rows, columns, experts)
         return Projection(matrix, self.optional(f"{name}.bias", matrix.rows, experts))
 
     def linear(self, x: Op, name: str, rows: int | None = None) -> Op:

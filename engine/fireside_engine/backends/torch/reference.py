@@ -1,8 +1,8 @@
-"""The reference back end: every op in plain float32 torch, written to be read. Weights are dequantised at load."""
+"""The reference back end: every op in plain float32 torch, written to be read and not to be quick."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -32,17 +32,14 @@ def activate(kind: str, x: Tensor, up: Tensor | None, limit: float = 0.0) -> Ten
 
 
 class ReferenceBackend:
-    def __init__(self, graph: Graph, files: ModelFiles, threads: int, loaded: Callable[[float], None]) -> None:
+    def __init__(self, graph: Graph, files: ModelFiles, threads: int, roomy: bool) -> None:
+        """Weights are read and dequantised when they are needed, and kept only if memory is `roomy`."""
         self.graph, self.threads = graph, threads
         self._stop = False
         self._sizes = (*graph.state.page_sizes, graph.state.slot_size)
         self._units: dict[tuple[int, int], Tensor] = {}  # (pool, number) -> a page or slot, made when first used
         self._last_reader = {each: op for op in graph.ops for each in op.inputs}
-        self.weight = cache(lambda weight: torch.from_numpy(files.floats(weight)))
-        for index, op in enumerate(graph.ops):
-            for weight in ops.weights_of(op):
-                self.weight(weight)
-            loaded((index + 1) / len(graph.ops))
+        self.weight = lru_cache(None if roomy else 6)(lambda weight: torch.from_numpy(files.floats(weight)))
 
     def unit(self, pool: int, number: int) -> Tensor:
         if (pool, number) not in self._units:

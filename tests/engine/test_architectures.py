@@ -1,0 +1,84 @@
+"""Each family's arithmetic: against transformers, and the CPU back end against the reference."""
+
+import numpy as np
+import pytest
+
+from engine_helpers import error, random_tokens, transformers_twin
+from fireside_engine import Engine
+from fireside_engine.files.shards import ModelFiles
+from fireside_engine.inspector import examine
+from tiny import EXPERTS, FAMILY_KEYS, write_model
+
+CASES = [
+    *("llama", "llama_rope_llama3", "llama_rope_linear", "mistral3", "granite", "smollm3", "lfm2"),
+    *("phi2", "phi3_window", "phi3_longrope", "gemma2", "gemma3", "gemma4", "gemma4_moe"),
+    *("qwen2", "qwen2_yarn", "qwen3", "qwen3moe", "qwen35", "qwen35_mtp", "qwen35moe"),
+    *("gpt_oss", "gpt_oss_mxfp4", "gpt_oss_yarn_unrounded"),
+]
+TOLERANCE = {"reference": 1e-4, "cpu": 1e-2}  # the CPU keeps keys and values as float16
+
+
+@pytest.mark.parametrize("device", TOLERANCE)
+@pytest.mark.parametrize("case", CASES)
+def test_conformance(conformance, case, device):
+    tolerance = 6e-2 if (case, device) == ("gpt_oss_mxfp4", "cpu") else TOLERANCE[device]  # int8 activations
+    path = conformance / "architectures" / f"{case}.gguf"
+    with np.load(path.with_suffix(".npz")) as expected, Engine(path, 256, batch_size=50, device=device) as engine:
+        for run in ["", "short_"] if "short_tokens" in expected else [""]:
+            assert error(engine.logits(expected[f"{run}tokens"]), expected[f"{run}logits"]) < tolerance
+
+
+def heads(count, shared, size, **more):
+    return {"attention.head_count": count, "attention.head_count_kv": shared, "attention.key_length": size} | more
+
+
+SHAPES = {
+    **{family: (family, {}) for family in FAMILY_KEYS},
+    "mixtral": ("llama", {"expert_count": 8, "expert_used_count": 2}),
+    "gemma4 with experts": ("gemma4", EXPERTS),
+    "256 experts": ("qwen3moe", {"expert_count": 256, "expert_used_count": 8, "expert_feed_forward_length": 32}),
+    "heads of 80, partly turned": ("phi2", heads(2, 2, 80) | {"rope.dimension_count": 32}),
+    "heads of 96": ("phi3", heads(3, 3, 96)),
+    "seven queries to a key": ("qwen2", heads(7, 1, 128)),
+    "heads of 512, eight queries to a key": ("gemma4", heads(8, 1, 512)),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_cpu_agrees_with_the_reference(tmp_path, shape):
+    """Past a chunk of attention and a pass of the plan, with a vocabulary that no panel divides."""
+    family, keys = SHAPES[shape]
+    path, tokens = write_model(tmp_path / "m.gguf", family, "F16", 1024, keys=keys, vocabulary=301), random_tokens(600)
+    with Engine(path, device="cpu") as cpu, Engine(path, device="reference") as reference:
+        got, want = cpu.logits(tokens), reference.logits(tokens)
+    errors = np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)
+    # With random routers, rounding swaps two experts at a few positions.
+    assert np.quantile(errors, 0.95 if "expert_count" in FAMILY_KEYS[family] | keys else 1) < TOLERANCE["cpu"]
+
+
+@pytest.mark.parametrize(("family", "layers"), [("gemma2", 46), ("gemma3", 62)])
+def test_the_27b_gemmas_scale_scores_by_width_over_heads(tmp_path, family, layers):
+    def scales(count):
+        files = ModelFiles(write_model(tmp_path / "m.gguf", family, keys=heads(4, 2, 32, block_count=count)))
+        return {op.scale for op in examine(files.headers, files.name)[1].ops if hasattr(op, "scale")}
+
+    assert (scales(layers), scales(2)) == ({16**-0.5}, {32**-0.5})
+
+
+@pytest.mark.parametrize("device", TOLERANCE)
+@pytest.mark.parametrize("kind", ["linear", "yarn"])
+def test_more_than_the_trained_context_is_the_users_choice_and_matches_transformers(tmp_path, kind, device):
+    path, tokens = write_model(tmp_path / "m.gguf", "qwen2", "F32", context=64), random_tokens(256)
+    with pytest.raises(ValueError, match=r"trained for a context of 64 .* linear or yarn"):
+        Engine(path, context_size=256)
+    scaling = {"rope_type": kind, "rope_theta": 10000.0, "factor": 4.0}
+    scaling |= {"original_max_position_embeddings": 64} if kind == "yarn" else {}
+    twin = transformers_twin(path, "qwen2", {"max_position_embeddings": 256, "rope_parameters": scaling})
+    with Engine(path, context_size=256, rope_scaling=kind, device=device) as engine:
+        assert error(engine.logits(tokens), twin(tokens)) < TOLERANCE[device]
+
+
+def test_scores_beyond_float16_give_finite_logits(tmp_path):
+    large = {f"blk.0.attn_{name}.bias": np.full(size, 400.0) for name, size in (("q", 64), ("k", 32))}
+    with Engine(write_model(tmp_path / "m.gguf", "qwen2", tensors=large)) as engine:
+        assert np.isfinite(engine.logits(random_tokens(40))).all()

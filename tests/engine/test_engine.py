@@ -1,0 +1,173 @@
+"""Requests: resuming, stopping, failing and speculating."""
+
+import threading
+
+import numpy as np
+import pytest
+
+from engine_helpers import GREEDY, cold, drain, random_tokens, reply, request
+from fireside_engine import Engine, EngineError, ModelError, Piece, Request, Sampling, benchmark
+from tiny import VOCABULARY, write_model
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.gguf"
+
+
+def test_a_stream_is_the_reply_in_pieces_and_a_fresh_seed_is_recorded(path):
+    with Engine(write_model(path)) as engine:
+        prompt = engine.chat_prompt([{"role": "user", "content": "Hi"}])
+        first, second = engine.complete([Request(prompt, 30, ignore_end=True)] * 2)
+        pieces = list(engine.stream(Request(prompt, 30, ignore_end=True, sampling=Sampling(seed=first.seed))))
+    assert (first.seed, first.tokens) != (second.seed, second.tokens)
+    assert "".join(piece.text for piece in pieces) == first.text
+    assert [token for piece in pieces for token in piece.tokens] == first.tokens
+
+
+def test_a_stop_string_ends_the_reply(path):
+    with Engine(write_model(path)) as engine:
+        whole = reply(engine, [1], 60).text
+        stop = next(letter for letter in whole[20:] if letter.isalpha())
+        stopped = reply(engine, [1], 60, stop=[stop])
+    assert (stopped.text, stopped.finish) == (whole.partition(stop)[0], "stop")
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen35", "lfm2"])
+def test_a_chat_reads_only_what_is_new(path, family):
+    with Engine(write_model(path, family, context=2048)) as engine:
+        chat = [{"role": "user", "content": "A question. " * 20}]
+        prompt = engine.chat_prompt(chat)
+        header = len(prompt) - engine.template.reply_start(prompt)
+        answer = reply(engine, prompt, 100)
+        assert reply(engine, [*prompt, *answer.tokens, 5]).cached_tokens == len(prompt) + 99
+        assert reply(engine, prompt).cached_tokens >= len(prompt) - header  # a retry
+
+        # The next prompt does not hold the reply as it was drawn, as when a template drops the reasoning.
+        chat += [{"role": "assistant", "content": "Shorter."}, {"role": "user", "content": "And then? " * 20}]
+        assert reply(engine, engine.chat_prompt(chat), 100).cached_tokens >= len(prompt) - header
+        chat[-1]["content"] = "Edited."
+        edited = reply(engine, engine.chat_prompt(chat))
+        assert edited.cached_tokens >= len(prompt) - header
+        assert edited.choices == cold(engine, engine.chat_prompt(chat)).choices
+
+
+def test_edits_behind_a_small_window_equal_a_cold_engine(path):
+    write_model(path, "phi3", keys={"attention.sliding_window": 8})
+    with Engine(path) as engine, Engine(path) as other:
+        tokens = random_tokens(40)
+        reply(engine, tokens)
+        for place in (5, 30, 39):
+            tokens[place] += 1
+            assert reply(engine, tokens).choices == cold(other, tokens).choices
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen35"])
+def test_reading_ahead_draws_nothing_and_is_reused(path, family):
+    with Engine(write_model(path, family)) as engine:
+        tokens = random_tokens(100)
+        assert [reply(engine, tokens[:90], 0).tokens for _ in range(2)] == [[], []]
+        assert reply(engine, tokens).cached_tokens == 90
+
+
+def test_old_prefixes_make_room_and_requests_wait_for_memory(path):
+    with Engine(write_model(path), context_size=256, cache_bytes=0) as engine:
+        requests = [request(random_tokens(200, seed), None) for seed in range(4)]
+        together = engine.complete(requests)
+        assert [len(each.tokens) for each in together] == [56] * 4
+        assert [each.choices for each in together] == [engine.complete([each])[0].choices for each in requests]
+        assert (engine._cache.pools[0].size.capacity, engine._cache.leaks()) == (8 + 2, 0)
+
+
+def test_leaving_a_stream_cancels_it_and_spares_other_requests(path):
+    with Engine(write_model(path)) as engine:
+        expected, other = reply(engine, [3, 4], 20), engine.submit(request([3, 4], 20))
+        stream = engine.stream(request([1, 2], 100))
+        assert isinstance(next(stream), Piece)
+        stream.close()
+        assert {key: value.choices for key, value in drain(engine).items()} == {other: expected.choices}
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+@pytest.mark.parametrize("family", ["llama", "qwen35"])
+def test_a_step_that_is_cut_short_harms_nobody(path, family, device):
+    """The cancel comes from another thread, between two passes of one step, when state is half written."""
+    with Engine(write_model(path, family, context=2048), batch_size=2048, device=device) as engine:
+        long, short = request(random_tokens(1500)), request(random_tokens(9, seed=1))
+        expected = [each.tokens for each in engine.complete([short, long])]
+        engine.clear_cache()
+        bystander, victim = engine.submit(short), engine.submit(long)
+        forward, results = engine._backend.forward, []
+
+        def interrupted(batch):
+            engine._backend.forward = forward
+            forward(batch[:1])
+            thread = threading.Thread(target=engine.cancel, args=[victim])
+            thread.start()
+            thread.join()
+            results.append(forward(batch[1:]))
+
+        engine._backend.forward = interrupted
+        replies = drain(engine)
+        assert results == [None]
+        assert (replies[victim].finish, replies[victim].tokens) == ("cancelled", [])
+        assert [replies[bystander].tokens, engine.complete([long])[0].tokens] == expected
+        assert engine._cache.leaks() == 0
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3moe", "qwen35"])
+@pytest.mark.parametrize("poison", [np.nan, np.inf, 1e30])
+def test_logits_that_are_no_numbers_fail_one_request_and_the_next_works(path, family, poison):
+    table = np.random.default_rng(0).standard_normal((VOCABULARY, 64))
+    table[287, 3] = poison
+    with Engine(write_model(path, family, tensors={"token_embd.weight": table})) as engine:
+        expected = cold(engine, [1, 2, 3], 3)
+        engine.clear_cache()
+        with pytest.raises(ModelError, match="not numbers"):
+            reply(engine, [1, 2, 3, 287, 5, 6] * 9)
+        assert reply(engine, [1, 2, 3], 3).choices == expected.choices
+        assert engine._cache.leaks() == 0
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen35"])
+@pytest.mark.parametrize("sampling", [GREEDY, Sampling(temperature=0.15, seed=3, repeat_penalty=1.02)])
+def test_speculation_changes_nothing_but_the_number_of_steps(path, family, sampling):
+    write_model(path, family, tied=True)  # a tied random model tends to repeat itself
+    with Engine(path, 200) as plain, Engine(path, 200, speculate=True) as guessing:
+        asked, events, steps = request(random_tokens(6) * 4, None, sampling), [], 0
+        guessing.submit(asked)
+        while guessing.busy:
+            events, steps = guessing.step(), steps + 1
+        assert events[-1].choices == plain.complete([asked])[0].choices
+        assert steps < 150 or family == "qwen35"
+        follow_up = [*asked.prompt, *events[-1].tokens[:150], 5]
+        assert reply(guessing, follow_up).choices == cold(plain, follow_up).choices
+
+
+@pytest.mark.parametrize("prompt", [[], [VOCABULARY], [-1], [1.5], [[1]], [2**70]])
+def test_a_wrong_prompt_is_refused(path, prompt):
+    with Engine(write_model(path)) as engine, pytest.raises(ValueError, match="prompt"):
+        engine.logits(prompt)
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"context_size": 0}, {"batch_size": 0}, {"threads": 1.5}, {"device": "tpu"}, {"rope_scaling": "x"}]
+)
+def test_a_wrong_argument_is_named(path, wrong):
+    with pytest.raises(ValueError, match=next(iter(wrong))):
+        Engine(write_model(path), **wrong)
+
+
+def test_a_closed_engine_says_so(path):
+    engine = Engine(write_model(path))
+    engine.close()
+    engine.close()
+    with pytest.raises(EngineError, match="closed"):
+        engine.logits([1])
+
+
+def test_the_benchmark_runs_each_kind_of_test(path):
+    with Engine(write_model(path)) as engine:
+        assert all(len(benchmark(engine, test, 2)) == 2 for test in ("pp64", "tg8", "tg8@64", "pp8@64"))
+        with pytest.raises(ValueError, match="no test"):
+            benchmark(engine, "fast")
