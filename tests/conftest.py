@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from fireside.ui.main import explain_missing_library
+
 os.environ["QT_QPA_PLATFORM"] = "offscreen"
 # Kernels are keyed on their sources, so every test and every run can share them.
 os.environ.setdefault("FIRESIDE_KERNEL_CACHE", str(Path(__file__).parents[1] / ".kernel_cache"))
@@ -15,6 +17,14 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--hub", action="store_true", help="also run the tests that download from the real Hub")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure():
+    try:
+        import PySide6.QtWidgets  # noqa: F401
+    except ImportError as error:
+        raise pytest.UsageError(explain_missing_library(error)) from error
 
 
 def pytest_runtest_setup(item):
