@@ -126,6 +126,8 @@ class Importer:
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             raise DocumentError(_refusal(path, f"{'.'.join(map(str, first['loc']))}: {first['msg']}")) from error
+        except json.JSONDecodeError as error:
+            raise DocumentError(_refusal(path, f"it is not valid JSON ({error})")) from error
         except (KeyError, TypeError, AttributeError, RecursionError) as error:
             reason = "it is not an export of Fireside or ChatGPT, nor a list of messages with role and content"
             raise DocumentError(_refusal(path, reason)) from error

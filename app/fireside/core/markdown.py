@@ -4,11 +4,12 @@ import functools
 import re
 
 from markdown_it import MarkdownIt
-from markdown_it.rules_block import StateBlock
+from markdown_it.rules_block import StateBlock, paragraph
 from markdown_it.rules_inline import StateInline
 from mdit_py_plugins.dollarmath.index import math_inline_dollar
 
 LONGEST_FORMULA = 2000
+DEEPEST = 24  # levels of quotes and lists; the parser would drop what lies past its own limit, so this stays text
 _INLINE_MATHS = re.compile(rf"\\\((.{{1,{LONGEST_FORMULA}}}?)\\\)", re.DOTALL)
 _DISPLAY_ENDS = {"$$": "$$", "\\[": "\\]"}
 
@@ -16,11 +17,16 @@ _DISPLAY_ENDS = {"$$": "$$", "\\[": "\\]"}
 @functools.cache
 def parser() -> MarkdownIt:
     # Without link definitions, no block depends on a later one, so finished blocks never change.
-    markdown = MarkdownIt("js-default", {"breaks": True}).disable(["image", "entity", "reference"])
+    markdown = MarkdownIt("js-default", {"breaks": True, "maxNesting": DEEPEST + 4}).disable(
+        ["image", "entity", "reference"]
+    )
     dollars = math_inline_dollar(allow_space=False, allow_digits=False, allow_double=True)
     markdown.inline.ruler.before("escape", "dollar_maths", dollars)
     markdown.inline.ruler.before("escape", "bracket_maths", _bracket_maths)
     markdown.block.ruler.before("fence", "display_maths", _display_maths, {"alt": ["paragraph"]})
+    markdown.block.ruler.before(
+        "table", "too_deep", lambda state, *rest: state.level >= DEEPEST and paragraph(state, *rest)
+    )
     for name in ("math_inline", "math_inline_double", "math_block"):
         markdown.add_render_rule(name, lambda self, *rest: self.code_inline(*rest))
     return markdown

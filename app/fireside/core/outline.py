@@ -3,6 +3,7 @@
 import enum
 import functools
 import itertools
+import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -31,6 +32,7 @@ _INKS = (
     (syntax.Generic.Deleted, "bad"),
 )
 _OPEN_CODE_LINES = 5  # at least this many of a growing code block's last lines are highlighted again
+_LONGEST_CONSTRUCT = 150
 
 
 class Style(enum.IntFlag):
@@ -67,6 +69,14 @@ class Block(NamedTuple):
     @property
     def text(self) -> str:
         return "".join(run.text for run in self.runs)
+
+    @property
+    def right_to_left(self) -> bool:
+        """By its first letter, as Qt decides it."""
+        kinds = (
+            unicodedata.bidirectional(each) for run in self.runs if not run.style & Style.MATHS for each in run.text
+        )
+        return self.kind not in ("code", "language") and next((k for k in kinds if k in ("L", "R", "AL")), "L") != "L"
 
 
 class Supplies(Protocol):
@@ -206,6 +216,8 @@ class Outline:
         fence = self._text[self._lines[first - 1] : self._lines[first]] if token.type == "fence" else ""
         for number, (pieces, fresh) in enumerate(lines):
             line = min(first + number, len(self._lines) - 2)
+            # An indented line may lie in a construct that the lexer must remember, such as a script in a page.
+            fresh = fresh and (number > _LONGEST_CONSTRUCT or not (pieces and pieces[0][0][0].isspace()))
             if fence and token.level == 0 and fresh and 0 < number < len(lines) - _OPEN_CODE_LINES:
                 self._may_restart(line, fence)
             offset = self._lines[line + 1] - 1 - sum(len(text) for text, _ in pieces) + self._shift
@@ -226,9 +238,9 @@ def _ink(kind: Any) -> str:
 
 
 def _highlight(code: str, lexer: Lexer | None) -> Iterator[tuple[list[tuple[str, str]], bool]]:
-    """Each line as (text, colour) pieces, and whether a lexer could start afresh at it."""
+    """Each line as (text, colour) pieces, and whether it starts outside any string or comment."""
     pieces: list[tuple[str, str]] = []
-    fresh, previous = True, ""
+    fresh = True
     tokens = list(lexer.get_tokens_unprocessed(code + "\n")) if lexer else []
     if "".join(text for _, _, text in tokens) != code + "\n":  # colours are never worth a character
         tokens = [(0, syntax.Text, code + "\n")]
@@ -236,10 +248,9 @@ def _highlight(code: str, lexer: Lexer | None) -> Iterator[tuple[list[tuple[str,
         ink = _ink(kind)
         for index, part in enumerate(text.split("\n")):
             if index:
-                yield pieces, fresh and not previous[:1].isspace()
-                pieces, fresh, previous = [], not ink or kind in syntax.Comment.Single, ""
+                yield pieces, fresh
+                pieces, fresh = [], not ink or kind in syntax.Comment.Single
             if part and pieces and (pieces[-1][1] == ink or part.isspace()):
                 pieces[-1] = (pieces[-1][0] + part, pieces[-1][1])
             elif part:
                 pieces.append((part, ink))
-            previous = previous or part

@@ -57,15 +57,15 @@ class ChatService(QObject):
     def open(self, chat_id: int = NEW_CHAT) -> None:
         if self._draft_saver.isActive():
             self._save_draft()
-        self.chat = self.store.chat(chat_id) or Chat()
-        self._read_tree()
+        self._read_tree(self.store.chat(chat_id) or Chat())
         self.draft = self.store.draft(self.chat.id)
         self.store.remember("chat", self.chat.id)
         self.opened.emit()
         self.draftReplaced.emit()
 
-    def _read_tree(self) -> None:
-        self.tree = self.store.tree(self.chat.id)
+    def _read_tree(self, chat: Chat | None = None) -> None:
+        chat = chat or self.chat
+        self.chat, self.tree = chat, self.store.tree(chat.id)  # both or neither, should the file be damaged
         for message in self.replies.messages(self.chat.id):
             self._absorb(message)
 

@@ -19,6 +19,7 @@ PARTS = [
     "| a | b |\n|---|--:|\n| 1 | **2** |\n| | x |\n| 3 | 4 |",
     "> quoted\n>\n> - item",
     "---",
+    "1. שלום",
     "    indented",
     "Costs $5 and $10, and $x^2$ or \\(y_1\\).",
     "$$\n\\frac{a}{b}\n- c\n$$",
@@ -74,6 +75,10 @@ def test_a_streamed_reply_looks_like_one_shown_at_once(qtbot, show, seed):
 )
 def test_every_character_shows(show, text):
     assert show(text).toPlainText() == text
+
+
+def test_text_nested_past_the_limit_still_shows(show):
+    assert show("> " * 200 + "deep\n\nafter").toPlainText().endswith("> > deep\nafter")
 
 
 def test_an_image_link_loads_nothing(show, tmp_path):
@@ -142,6 +147,8 @@ def test_hebrew_runs_right_to_left_and_its_code_left_to_right(show):
     prose, code = view.document().firstBlock(), view.document().lastBlock()
     assert view.cursorRect(QTextCursor(prose)).x() > view.width() / 2 > view.cursorRect(QTextCursor(code)).x()
     assert code.textDirection() == Qt.LayoutDirection.LeftToRight
+    item = show("- שלום")
+    assert item.width() - 30 < item.cursorRect(QTextCursor(item.document())).x() < item.width()
 
 
 @pytest.mark.parametrize("colours", [theme.DARK, theme.LIGHT])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import shutil
+import sqlite3
 
 import pytest
 from PySide6.QtCore import Qt
@@ -85,6 +86,27 @@ def test_a_chat_opens_after_its_model_was_deleted(user, model, tmp_path):
     assert user.views()[-1].body.source == text
 
 
+def test_a_damaged_store_is_reported_and_chatting_goes_on(user, model, fireside_home):
+    (fireside_home / "chats.sqlite").write_bytes(b"damaged" * 999)
+    assert "chats-damaged-" in user.open(model).notice("store")
+    assert user.ask("Hello").record.tokens == 12
+
+
+def test_damage_that_is_found_later_is_set_aside_on_request(user, model, fireside_home):
+    user.launch()
+    chat, path = long_chat(user, 2000), user.chats.store.path
+    user.quit()
+    content = path.read_bytes()
+    page = content.index(b"Message 1000.") // 4096 * 4096
+    path.write_bytes(content[:page] + b"\xff" * 4096 + content[page + 4096 :])
+    with pytest.raises(sqlite3.DatabaseError) as caught:
+        user.open(model).window.open_chat(chat.id)
+    user.window.report(caught.value)
+    user.click("Set the damaged file aside")
+    assert b"Message 1999." in next(fireside_home.glob("chats-damaged-*.sqlite")).read_bytes()
+    assert user.ask("Hello").record.tokens == 12
+
+
 def test_a_value_out_of_range_is_refused_in_words_and_reset_follows_the_model(user, model):
     user.open(model).enter("top_p", "7")
     control = user.panel().numbers["top_p"]
@@ -136,6 +158,14 @@ def test_enter_does_not_send_during_composition_or_with_shift(user, model):
     assert not user.chats.tree.messages
     user.ask("c")
     assert user.chats.tree.path()[0].text == "a\u00a0b日本\nc"
+
+
+def test_typing_after_a_click_in_a_reply_goes_to_the_message(user, model):
+    user.open(model).ask("Hello")
+    user.views()[-1].body.setFocus()
+    for letter in "hi":
+        QTest.keyClick(QApplication.focusWidget(), letter)
+    assert user.composer.editor.text() == "hi"
 
 
 def test_up_recalls_but_never_over_a_draft(user, model):

@@ -65,7 +65,7 @@ class Builder:
         if first == len(old) == len(blocks):
             return
         cursor.beginEditBlock()
-        if first < min(len(old), len(blocks)) and old[first]._replace(runs=()) == blocks[first]._replace(runs=()):
+        if first < min(len(old), len(blocks)) and _same_shape(old[first], blocks[first]):
             self._truncate(first + 1)
             self._amend(blocks[first])
         else:
@@ -147,7 +147,7 @@ class Builder:
             cursor.insertBlock()
         self._shape(block, previous)
         if block.marker:
-            cursor.insertText(f"{block.marker}\t", self._format("text", 0, Style.NONE, "muted"))
+            cursor.insertText(f"{block.marker} \t", self._format("text", 0, Style.NONE, "muted"))
         self.blocks.append(block)
         self.starts.append(cursor.position())
         self._write(block, block.runs)
@@ -197,7 +197,8 @@ class Builder:
             shape.setAlignment(_ALIGNMENTS.get(block.cell[3], Qt.AlignmentFlag.AlignLeft))
         else:
             shape.setLineHeight(size * 0.32, QTextBlockFormat.LineHeightTypes.LineDistanceHeight.value)
-            shape.setLeftMargin(self.left(block) + (CODE_PADDING if kind in ("language", "code") else 0))
+            set_margin = shape.setRightMargin if block.right_to_left else shape.setLeftMargin
+            set_margin(self.left(block) + (CODE_PADDING if kind in ("language", "code") else 0))
         if kind == "maths":
             shape.setAlignment(Qt.AlignmentFlag.AlignHCenter)
         if block.marker:
@@ -300,6 +301,10 @@ def characters(run: Run, count: int) -> int:
     if run.style & Style.MATHS:
         return len(run.text) if count else 0
     return len(run.text.encode("utf-16-le", "surrogatepass")[: 2 * count].decode("utf-16-le", "ignore"))
+
+
+def _same_shape(one: Block, other: Block) -> bool:
+    return one._replace(runs=()) == other._replace(runs=()) and one.right_to_left == other.right_to_left
 
 
 def _length(run: Run) -> int:

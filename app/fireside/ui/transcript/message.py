@@ -56,7 +56,6 @@ class MessageView(QWidget):
         self.message, self.around, self.chats = message, around, around.chats
         self.buttons: dict[str, Button] = {}
         self._idle_only: list[Button] = []
-        self._editing: QWidget | None = None
         self._read_only: Sequence[QWidget] = ()  # what the editor takes the place of
         self.stack = column(spacing=6, margins=(OVERHANG, 0, OVERHANG, 0))
         self.outer = column(self.stack, spacing=4)
@@ -98,6 +97,7 @@ class MessageView(QWidget):
                 return
             frame.hide()
             frame.deleteLater()
+            self.stack.setContentsMargins(OVERHANG, 0, OVERHANG, 0)
             for widget in self._read_only:
                 widget.show()
             if save:
@@ -115,6 +115,7 @@ class MessageView(QWidget):
         for widget in self._read_only:
             widget.hide()
         self.stack.addWidget(frame)
+        self.stack.setContentsMargins(OVERHANG, 0, OVERHANG, 20)
         editor.setFocus()
 
 
@@ -326,18 +327,18 @@ class ReplyView(MessageView):
 
 
 class RivalsView(QWidget):
-    def __init__(self, messages: Sequence[Message], around: Surroundings) -> None:
+    def __init__(self, messages: Sequence[Message], around: Surroundings, width: int) -> None:
         super().__init__()
         self.views = [ReplyView(message, around) for message in messages]
-        grid, across = QGridLayout(self), 3 if len(messages) == 3 else 2
+        grid, across = QGridLayout(self), 3 if len(messages) == 3 and width > 48 * around.size else 2
         grid.setContentsMargins(OVERHANG, 0, OVERHANG, 0)
         grid.setSpacing(10)
         for number, view in enumerate(self.views):
-            keep = Button(self.tr("Keep"), "link", functools.partial(around.chats.keep, view.message))
+            keep = Button(self.tr("Keep"), "", functools.partial(around.chats.keep, view.message))
             keep.setAccessibleName(self.tr("Keep reply {}").format(number + 1))
             view.buttons["keep"] = keep
             card, title = Card("outline"), Label(self.tr("Reply {}").format(number + 1), "section")
-            card.setLayout(column(row(OVERHANG, title, None, keep, spacing=0), view, None, spacing=4, margins=7))
+            card.setLayout(column(row(OVERHANG, title, spacing=0), view, None, keep, spacing=6, margins=(7, 12, 7, 7)))
             grid.addWidget(card, number // across, number % across)
             grid.setColumnStretch(number % across, 1)
 

@@ -4,6 +4,7 @@ import bisect
 import functools
 import itertools
 import math
+import time
 from collections.abc import Iterator, Sequence
 
 from PySide6.QtCore import QEvent, QMimeData, QPoint, QPointF, QRectF, QSize, Qt, QUrl, Signal
@@ -28,6 +29,7 @@ from fireside.ui.transcript.document import CODE_PADDING, INLINE_CODE_PADDING, B
 from fireside.ui.widgets import CopyButton, set_tip
 
 CHUNK = 3000  # characters laid out in one go; a longer text takes several turns of the event loop
+SLOW = 0.06  # seconds
 Span = tuple[int, int]
 
 
@@ -71,7 +73,8 @@ class TextView(QTextEdit):
         """The source may only grow."""
         if source != self.source:
             self.source = source
-            self._feed()
+            if not self._feeder.isActive():
+                self._feed()
 
     def _supplied(self) -> None:
         if self._outline.waiting:
@@ -82,7 +85,9 @@ class TextView(QTextEdit):
             self._shown = len(self.source)
             self.builder.sync(plain_blocks(self.source))
             return
-        self._shown = min(len(self.source), self._shown + CHUNK)
+        if self._shown == len(self.source) and not self._outline.waiting:
+            return
+        began, self._shown = time.thread_time(), min(len(self.source), self._shown + CHUNK)
         first = self._outline.feed(self.source[: self._shown])
         self._find_cards(first)
         selection = self.textCursor()
@@ -93,8 +98,11 @@ class TextView(QTextEdit):
                 selection.setPosition(min(end, self.document().characterCount() - 1), mode)
             self.setTextCursor(selection)
         self._fit()
-        if self._shown < len(self.source) and not self._outline.waiting:
-            self._feeder.start()
+        cost = time.thread_time() - began
+        if cost > SLOW:  # one enormous block, as from a model in a loop: leave most of the time to the user
+            self._feeder.start(round(3000 * cost))
+        elif self._shown < len(self.source) and not self._outline.waiting:
+            self._feeder.start(1)
 
     def _find_cards(self, first: int) -> None:
         blocks = self._outline.blocks
@@ -187,7 +195,8 @@ class TextView(QTextEdit):
         if block.quoted and block.kind != "cell":
             area, joined = self._area(index), index > 0 and builder.blocks[index - 1].quoted
             top = self._area(index - 1).bottom() if joined else area.top()
-            painter.fillRect(QRectF(1, round(top), 3, round(area.bottom()) - round(top)), QColor(colours.track))
+            side = self.width() - 4 if block.right_to_left else 1
+            painter.fillRect(QRectF(side, round(top), 3, round(area.bottom()) - round(top)), QColor(colours.track))
         for start, end, run in builder.placed_runs(index) if block.kind not in ("code", "plain") else ():
             if run.style & Style.CODE:
                 self._fill(painter, start, end, QColor(colours.raised), INLINE_CODE_PADDING, 0)
@@ -198,8 +207,9 @@ class TextView(QTextEdit):
             for first, last, strength in (*itertools.takewhile(lambda tint: tint[0] < high, near), *marked):
                 colour = QColor(colours.selection)
                 colour.setAlphaF(strength)
+                padding = 2 if (first, last) == self._mark else 0
                 for start, end in builder.spans(index, first, last):
-                    self._fill(painter, start, end, colour, 1.5, 1.5)
+                    self._fill(painter, start, end, colour, padding, padding)
 
     def _fill(self, painter: QPainter, start: int, end: int, colour: QColor, before: float, after: float) -> None:
         painter.setBrush(colour)

@@ -110,7 +110,8 @@ class Transcript(QScrollArea):
         message = self._chats.tree.messages[self._path[index].id]
         widget: MessageView | RivalsView
         if message.rival and index == len(self._path) - 1:
-            widget = RivalsView([each for each in self._chats.tree.siblings(message) if each.rival], self.around)
+            rivals = [each for each in self._chats.tree.siblings(message) if each.rival]
+            widget = RivalsView(rivals, self.around, (self.parentWidget() or self).width())
         else:
             widget = (ReplyView if message.role == "assistant" else QuestionView)(message, self.around)
         at_top = index < self._first
