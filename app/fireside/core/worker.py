@@ -202,6 +202,8 @@ class Worker:
             return
         with self._lock:
             self._engine = engine
+        facts = (engine.info.family, engine.info.quantisation, engine.info.file_bytes, engine.context_size)
+        logging.getLogger(__name__).info("Loaded a model: %s, %s, %d bytes, context %d", *facts)
         self._fitter = Fitter(engine.template, engine.tokenizer, engine.context_size)
         loaded = Loaded(job, path, engine.info, engine.context_size, engine.device, engine.tokenizer, engine.template)
         self._end(job, loaded)
@@ -293,7 +295,7 @@ def _expected(error: Exception) -> bool:
 
 
 def _log(error: Exception) -> None:
-    if not _expected(error):
+    if not isinstance(error, Cancelled | ContextOverflow):
         logging.getLogger(__name__).error("The engine failed", exc_info=error)
 
 

@@ -2,13 +2,14 @@
 
 import ctypes
 import gc
+import logging
 import os
 import re
 import signal
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
-from types import TracebackType
 
 _PACKAGES = {
     "libEGL": "libegl1",
@@ -72,20 +73,37 @@ def main(model_path: Path | None = None) -> int:
     if problem := _check_qt():
         print(problem, file=sys.stderr)
         return 1
-    from PySide6.QtCore import QTimer
-    from PySide6.QtWidgets import QApplication
+    from fireside.ui.application import Application
+    from fireside.ui.help import error_sheet
 
+    application = Application.instance() or Application()
+    with ExitStack() as stack:
+        try:
+            return _run(model_path, stack)
+        except Exception as error:  # whoever double-clicked has no terminal to read it in
+            logging.getLogger(__name__).error("The window failed", exc_info=error)
+            sys.__excepthook__(type(error), error, error.__traceback__)
+            error_sheet(None, application.translate("Main", "Fireside has to close"), error).exec()
+            return 1
+
+
+def _run(model_path: Path | None, stack: ExitStack) -> int:
+    from PySide6.QtCore import QTimer
+
+    from fireside.core import log
     from fireside.core.paths import home
     from fireside.core.settings import Settings
     from fireside.core.store import Store, StoreError
     from fireside.services.instance import Instance
     from fireside.ui import theme
+    from fireside.ui.application import Application
     from fireside.ui.dialogs import Sheet
+    from fireside.ui.help import Errors
     from fireside.ui.widgets import Label
     from fireside.ui.window import Window
 
-    application = QApplication.instance() or QApplication(["fireside"])
-    application.setApplicationName("Fireside")
+    application = Application.instance()
+    assert application
     try:
         instance, deadline = Instance(application), time.monotonic() + 5
         while not instance.claim():  # the first window may be just opening, or just closing
@@ -94,6 +112,7 @@ def main(model_path: Path | None = None) -> int:
             if time.monotonic() > deadline:
                 raise StoreError(f"Another Fireside is using {home()}, and does not answer.")
             time.sleep(0.1)
+        stack.enter_context(log.recording())  # only now, so that the log has one writer
         window = Window(Settings(), Store(home() / "chats.sqlite"))
     except (StoreError, OSError) as error:
         print(error, file=sys.stderr)
@@ -101,16 +120,13 @@ def main(model_path: Path | None = None) -> int:
         Sheet(None, application.translate("Main", "Fireside cannot start"), Label(str(error), wrap=True)).exec()
         return 1
 
-    def report(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        sys.__excepthook__(kind, error, traceback)
-        if isinstance(error, Exception):
-            window.report(error)
-
-    sys.excepthook = report
+    stack.enter_context(Errors(window, window.report).catching())
     instance.launched.connect(window.raise_with)
+    if isinstance(application, Application):
+        application.opened.connect(window.raise_with)
     window.show()
     share_the_interpreter()
-    QTimer.singleShot(0, window, lambda: window.start(model_path))
+    QTimer.singleShot(0, window, lambda: window.start(model_path or window.engine.path))
     # An idle Qt never lets Python run its handler. Whatever was sent or written is in the store within a second.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     status = application.exec()

@@ -10,6 +10,7 @@ from PySide6.QtWidgets import QMenu
 
 from fireside.core.settings import SETTINGS
 from fireside.ui import dialogs
+from fireside.ui.help import copy_diagnostics, open_log_folder, show_about
 
 if TYPE_CHECKING:
     from fireside.ui.window import Window
@@ -26,6 +27,9 @@ class Menus(QObject):
         self._view_menu(window.menuBar().addMenu(self.tr("View")))
         help_menu = window.menuBar().addMenu(self.tr("Help"))
         self._add(help_menu, self.tr("&Keyboard shortcuts"), self._show_shortcuts, "Ctrl+/")
+        self._add(help_menu, self.tr("Open &log folder"), open_log_folder)
+        self._add(help_menu, self.tr("&Copy diagnostics"), self._copy_diagnostics)
+        self._add(help_menu, self.tr("&About Fireside"), lambda: show_about(window))
         QShortcut(QKeySequence("Esc"), window, window.escape)
         bar = window.menuBar()
         QShortcut(QKeySequence("F10"), window, lambda: bar.setActiveAction(bar.actions()[0]))
@@ -125,6 +129,11 @@ class Menus(QObject):
     def _zoom(self, step: int) -> None:
         engine, setting = self._window.engine, SETTINGS["text_size"]
         engine.set(text_size=min(max(engine.values()["text_size"] + step, setting.low), setting.high))
+
+    def _copy_diagnostics(self) -> None:
+        copy_diagnostics()
+        said = self.tr("The diagnostics are on the clipboard. They hold no text from your chats.")
+        self._window.page.notices.tell("news", said, seconds=10)
 
     def _show_shortcuts(self) -> None:
         native = QKeySequence.SequenceFormat.NativeText
