@@ -31,28 +31,28 @@ SECTION = (
 
 
 def say(name, value, goal=""):
-    print(f"{name:<52}{value:>14}   {goal}", flush=True)
+    print(f"{name:<52}{value:>22}   {goal}", flush=True)
 
 
 class Stalls:
-    """The longest that the event loop went without a turn."""
+    """The longest that the event loop went without a turn, and the most work that it did between two turns."""
 
     def __init__(self):
         from PySide6.QtCore import Qt, QTimer
 
-        self.longest, self._last = 0.0, time.perf_counter()
+        self.longest, self._last = (0.0, 0.0), (time.perf_counter(), time.thread_time())
         self._timer = QTimer(interval=5, timerType=Qt.TimerType.PreciseTimer)
         self._timer.timeout.connect(self._beat)
         self._timer.start()
 
     def _beat(self):
-        now = time.perf_counter()
-        self.longest, self._last = max(self.longest, now - self._last), now
+        now = (time.perf_counter(), time.thread_time())
+        self.longest, self._last = [max(most, b - a) for most, a, b in zip(self.longest, self._last, now)], now
 
     def stop(self):
         self._beat()
         self._timer.stop()
-        return f"{1000 * self.longest:.0f} ms"
+        return "{:.0f} ms ({:.0f} of work)".format(*(1000 * each for each in self.longest))
 
 
 def pause(seconds):

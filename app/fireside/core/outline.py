@@ -3,6 +3,7 @@
 import enum
 import functools
 import itertools
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
@@ -15,6 +16,7 @@ from fireside.core.markdown import parser
 
 # Characters that a text document would take for structure. Each becomes one character, so that offsets hold.
 _STRUCTURAL = str.maketrans({"\r": " ", "\u2029": "\u2028", "\ufdd0": "\ufffd", "\ufdd1": "\ufffd", "\ufffc": "\ufffd"})
+_BLANKS = re.compile("[ \t]+")
 _INKS = (
     (syntax.Comment.Preproc, "keyword"),
     (syntax.Comment, "muted"),
@@ -187,7 +189,10 @@ class Outline:
                     address = str(token.attrGet("href") or "")
                     self._find(")" if token.nesting < 0 and token.markup != "autolink" else "")
             elif token.type in ("softbreak", "hardbreak"):
-                yield Run("\u2028", self._find("\n"), style, address)
+                offset = self._find("\n")
+                # Markdown drops the indentation of a paragraph's lines, but models often write code without a fence.
+                indentation = _BLANKS.match(self._text, self._cursor) if inline.level == 1 else None
+                yield Run("\u2028" + (indentation[0] if indentation else ""), offset, style, address)
             elif token.type.startswith("math"):
                 yield self._formula(token.content, False)
             elif token.content:

@@ -6,6 +6,7 @@ import logging
 import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,7 @@ class Loaded:
     info: ModelInfo
     context_size: int
     device: str
+    version: str
     tokenizer: Tokenizer
     template: ChatTemplate
 
@@ -205,8 +207,8 @@ class Worker:
         facts = (engine.info.family, engine.info.quantisation, engine.info.file_bytes, engine.context_size)
         logging.getLogger(__name__).info("Loaded a model: %s, %s, %d bytes, context %d", *facts)
         self._fitter = Fitter(engine.template, engine.tokenizer, engine.context_size)
-        loaded = Loaded(job, path, engine.info, engine.context_size, engine.device, engine.tokenizer, engine.template)
-        self._end(job, loaded)
+        about = (engine.info, engine.context_size, engine.device, metadata.version("fireside"))
+        self._end(job, Loaded(job, path, *about, engine.tokenizer, engine.template))
 
     def _unload(self) -> None:
         with self._lock:

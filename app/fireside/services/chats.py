@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -256,7 +255,7 @@ class ChatService(QObject):
             return
         causes = (
             (old.file_bytes != new.file_bytes, self.tr("The model file has changed.")),
-            (old.version != metadata.version("fireside"), self.tr("It was made by Fireside {}.").format(old.version)),
+            (old.version != new.version, self.tr("It was made by Fireside {}.").format(old.version)),
             (old.device != new.device, self.tr("It was made on another device ({}).").format(old.device)),
         )
         self.told.emit(" ".join([self.tr("The replay differs."), *(cause for holds, cause in causes if holds)]))

@@ -4,7 +4,6 @@ import dataclasses
 import datetime
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from importlib import metadata
 from typing import Any
 
 from PySide6.QtCore import QObject, Signal
@@ -121,7 +120,7 @@ class ReplyService(QObject):
             model=str(model.path),
             model_name=f"{self._engine.name} {model.info.quantisation}",
             file_bytes=model.info.file_bytes,
-            version=metadata.version("fireside"),
+            version=model.version,
             device=model.device,
             settings=values | vars(request.sampling) | loaded_with | {"context_size": model.context_size},
             thinking=order.thinking,

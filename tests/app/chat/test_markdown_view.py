@@ -71,7 +71,14 @@ def test_a_streamed_reply_looks_like_one_shown_at_once(qtbot, show, seed):
 
 
 @pytest.mark.parametrize(
-    "text", ["<waves> List<int> & max_row_id", "&amp; &lt; <b>x</b> <!-- y -->", "From $5 to $10", "[1]: a note"]
+    "text",
+    [
+        "<waves> List<int> & max_row_id",
+        "&amp; &lt; <b>x</b> <!-- y -->",
+        "From $5 to $10",
+        "[1]: a note",
+        "if x:\n    pass",
+    ],
 )
 def test_every_character_shows(show, text):
     assert show(text).toPlainText() == text
