@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from os import PathLike
 from threading import Event as Flag
 from typing import Any, Self
@@ -276,6 +277,8 @@ def _choose_device(device: str) -> str:
     if device not in DEVICES:
         problem = "cannot use a graphics card" if device in GPUS else f"knows no device {device!r}"
         raise ValueError(f"Fireside {problem}: device must be one of {', '.join(DEVICES)}, not {device}.")
+    if device == "reference" and not find_spec("torch"):
+        raise ValueError("The reference device needs torch, which this installation lacks. Use the device cpu.")
     return "cpu" if device == "auto" else device
 
 

@@ -23,8 +23,12 @@ def run_llama(program, text, model, context=512, chunks=8):
     with tempfile.TemporaryDirectory() as folder:
         saved = Path(folder) / "logits"
         options = ["-c", context, "-b", context, "--chunks", chunks, "--save-all-logits", saved]
-        done = subprocess.run([program, "-m", model, "-f", text, *map(str, options)], capture_output=True, text=True)
-        if not (found := re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)):
+        for _ in range(5):  # on a busy machine it may exit before its log is flushed
+            command = [program, "-m", model, "-f", text, *map(str, options)]
+            done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            if found := re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr):
+                break
+        else:
             raise RuntimeError(done.stderr[-2000:])
         with saved.open("rb") as file:
             _, _, context, vocabulary, chunks = np.fromfile(file, np.int32, 5)

@@ -47,6 +47,7 @@ def gemma4(layers, period, shared, per_layer):
 # name -> family, vocabulary, tied output, keys. Those that end in "_cut" have fewer layers than the published model.
 SHAPES = {
     "llama_1b": ("llama", 128256, True, sizes(16, 2048, 8192, 32, 8, 64)),
+    "llama_1b_cut": ("llama", 32000, True, sizes(4, 2048, 8192, 32, 8, 64)),
     "llama_8b": ("llama", 128256, False, sizes(32, 4096, 14336, 32, 8, 128)),
     "llama_small": ("llama", 2048, False, sizes(4, 512, 1536, 8, 4, 64)),
     "qwen35_0.8b": ("qwen35", 248320, True, sizes(24, 1024, 3584, 8, 2, 256) | delta_net(16)),
