@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 
@@ -28,7 +28,7 @@ _PACKAGE = Path(__file__).parents[2]
 
 @cache
 def _sources_digest() -> str:
-    """Of everything that kernels are made from, so that the cache cannot go stale."""
+    """Of everything that kernels are made from, so that the cache cannot go stale. A packaged app carries these too."""
     sources = [*sorted(Path(__file__).parent.rglob("*.py")), _PACKAGE / "files/quantisations.py", _PACKAGE / "ops.py"]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources) + llvmlite.__version__.encode()).hexdigest()
 
@@ -48,7 +48,13 @@ def symbol(kernel: Kernel) -> str:
 def store(folder: Path, kernel: Kernel, code: bytes) -> None:
     part = folder / f"{symbol(kernel)}.{os.getpid()}.part"
     part.write_bytes(hashlib.sha256(code).digest() + code)
-    part.replace(folder / f"{symbol(kernel)}.o")
+    target = folder / f"{symbol(kernel)}.o"
+    for _ in range(50):  # Windows refuses while the old file is being read, or a virus scanner holds the new one
+        with suppress(PermissionError):
+            part.replace(target)
+            return
+        time.sleep(0.02)
+    part.replace(target)
 
 
 def _fetch(folder: Path, kernel: Kernel) -> bytes | None:
@@ -67,6 +73,7 @@ def _compile(folder: Path, kernels: list[Kernel], processes: int, report: Progre
     with ExitStack() as stack:
         log, children = stack.enter_context(tempfile.TemporaryFile()), []
         for share in (kernels[first::processes] for first in range(processes)):
+            # In a packaged app this is no Python, but its launcher answers to the same arguments.
             command = [sys.executable, "-P", "-m", f"{__package__}.compiler", str(folder)]
             flags = getattr(subprocess, "CREATE_NO_WINDOW", 0)
             child = subprocess.Popen(
@@ -75,7 +82,7 @@ def _compile(folder: Path, kernels: list[Kernel], processes: int, report: Progre
             children.append(stack.enter_context(child))
             stack.callback(child.kill)
             assert child.stdin
-            with child.stdin:
+            with suppress(OSError), child.stdin:  # one that has died already says why in the log
                 child.stdin.write(repr([(kernel.name, kernel.constants) for kernel in share]).encode())
         left = kernels
         while any(child.poll() is None for child in children):
@@ -91,7 +98,11 @@ def _compile(folder: Path, kernels: list[Kernel], processes: int, report: Progre
 
 
 class Library:
-    """The machine code lives as long as this does."""
+    """The machine code lives as long as this does.
+
+    A kernel's only outside symbols are those that LLVM adds (memset and its kin, and __chkstk on Windows), which the
+    linker finds in the libraries that every process has loaded.
+    """
 
     def __init__(self, kernels: Iterable[Kernel], processes: int, report: Progress) -> None:
         folder = cache_folder()

@@ -32,5 +32,6 @@ def host_target() -> Target:
     """FIRESIDE_CPU=portable chooses the form that any processor runs."""
     features = binding.get_host_cpu_features()
     modern = all(features.get(name) for name in ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"))
-    fast = modern and os.environ.get("FIRESIDE_CPU") != "portable"
-    return Target(binding.get_process_triple(), "x86-64-v3" if fast else "generic")
+    triple = binding.get_process_triple()
+    best = "x86-64-v3" if modern else "apple-m1" if triple.startswith(("arm64-apple", "aarch64-apple")) else "generic"
+    return Target(triple, "generic" if os.environ.get("FIRESIDE_CPU") == "portable" else best)

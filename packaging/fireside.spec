@@ -1,0 +1,83 @@
+# PyInstaller's recipe. build.py runs it, after drawing the icons into the work folder.
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from PyInstaller.utils.hooks import collect_data_files, collect_submodules, copy_metadata
+
+sys.path.insert(0, SPECPATH)
+import contents
+import libraries
+import notices
+
+work = Path(workpath).parent
+analysis = Analysis(
+    [str(contents.HERE / "launcher.py")],
+    pathex=[SPECPATH],
+    hiddenimports=[
+        *collect_submodules("fireside"),
+        *collect_submodules("fireside_engine", lambda name: ".backends.torch" not in name),
+        *collect_submodules("chardet"),
+        "fireside_resources",
+        "numba._devicearray",
+        "numba.mviewbuf",
+        "selftest",
+        "ziafont.fonts",
+        "ziamath.fonts",
+    ],
+    datas=[
+        *copy_metadata("fireside"),
+        *(
+            file
+            for package in ("fireside_resources", "chardet", "docx", "latex2mathml", "ziafont", "ziamath")
+            for file in collect_data_files(package)
+        ),
+    ],
+    excludes=contents.excluded_modules(),
+    # The caches of kernels and of headers are keyed on the engine's source files. python-docx finds its templates
+    # through the folders of its own.
+    module_collection_mode={"fireside_engine": "pyz+py", "docx.parts": "pyz+py"},
+)
+
+binaries = contents.used(analysis.binaries)
+if sys.platform == "linux":
+    binaries = libraries.carried(binaries)
+notices.write(work / "licences", [Path(source) for _, source, _ in binaries if sys.platform == "linux"])
+if sys.platform == "linux":
+    binaries = [libraries.without_debugging_data(entry, work / "stripped") for entry in binaries]
+dropped = {name for name, _, _ in analysis.binaries} - {name for name, _, _ in binaries}
+data = [entry for entry in contents.used(analysis.datas) if entry[2] != "SYMLINK" or entry[1] not in dropped]
+
+code = PYZ(analysis.pure)
+icon = {"win32": str(work / "fireside.ico"), "darwin": str(work / "fireside.icns")}.get(sys.platform)
+# A Windows program either has a console or has none, so there the window gets its own.
+consoles = {"win32": {"fireside": True, "firesidew": False}, "darwin": {"fireside": False}}
+programs = [
+    EXE(code, analysis.scripts, exclude_binaries=True, name=name, console=console, icon=icon, upx=False)
+    for name, console in consoles.get(sys.platform, {"fireside": True}).items()
+]
+app = COLLECT(*programs, binaries, data, Tree(str(work / "licences"), "licences"), name="Fireside", upx=False)
+
+if sys.platform == "darwin":
+    model = "org.fireside.gguf"
+    BUNDLE(
+        app,
+        name="Fireside.app",
+        icon=icon,
+        bundle_identifier="org.fireside.Fireside",
+        version=metadata.version("fireside"),
+        info_plist={
+            "LSApplicationCategoryType": "public.app-category.productivity",
+            "CFBundleDocumentTypes": [
+                {"CFBundleTypeName": "GGUF model", "CFBundleTypeRole": "Viewer", "LSItemContentTypes": [model]}
+            ],
+            "UTImportedTypeDeclarations": [
+                {
+                    "UTTypeIdentifier": model,
+                    "UTTypeDescription": "GGUF model",
+                    "UTTypeConformsTo": ["public.data"],
+                    "UTTypeTagSpecification": {"public.filename-extension": ["gguf"]},
+                }
+            ],
+        },
+    )

@@ -1,0 +1,86 @@
+"""Runs inside the packaged app, and uses all that it loads late and that packaging could so lose unseen.
+
+`fireside -P -m selftest MODEL.gguf FILE...` chats in the real window with the files attached, and prints the reply.
+"""
+
+import importlib
+import os
+import pkgutil
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from PySide6.QtCore import QTimer
+
+import fireside
+from fireside.commands import terminal
+from fireside.ui import theme
+from fireside.ui.application import Application
+from fireside.ui.main import main as open_window
+from fireside.ui.window import Window
+
+PATIENCE_SECONDS = 200
+
+
+def _is_made(supply: Callable[[], object]) -> bool:
+    try:
+        supply()
+    except KeyError:
+        return False
+    return True
+
+
+def _use(files: list[Path]) -> Iterator[Callable[[], object]]:
+    """Yields what to wait for."""
+    (window,) = [each for each in Application.topLevelWidgets() if isinstance(each, Window)]
+    yield window.windowHandle().isExposed
+    for module in pkgutil.walk_packages(fireside.__path__, "fireside."):
+        importlib.import_module(module.name)
+    assert not theme.icon("fireside").pixmap(32).isNull(), "SVG icons cannot be drawn"
+    supplies = window.supplies
+    for supply in (lambda: supplies.svg(r"\frac{\alpha}{2}", True), lambda: supplies.lexer("rust")):
+        yield partial(_is_made, supply)
+        assert supply(), "formulas or code cannot be drawn"
+    yield lambda: window.engine.state in ("ready", "failed")
+    assert window.engine.state == "ready", window.engine.error
+    window.engine.set(max_tokens=8, temperature=0)
+    window.files.refused.connect(print)
+    window.files.attach(files)
+    yield lambda: not window.files.reading
+    window.page.composer.editor.setPlainText("Hello")
+    window.page.composer.send.click()
+    yield lambda: not window.chats.busy
+    question, reply = window.chats.tree.path()
+    assert reply.record and reply.record.tokens, reply.error
+    print(*(attachment.text for attachment in question.attachments), f"{reply.record.tokens} tokens", sep="\n")
+    window.show_models()
+    yield lambda: any(entry.info for entry in window.models.entries())  # which a child process inspects
+    window.close()
+
+
+def main() -> None:
+    terminal.prepare()
+    model, *files = (Path(argument).absolute() for argument in sys.argv[1:])
+    application, script, deadline = Application(), _use(files), time.monotonic() + PATIENCE_SECONDS
+
+    def advance(awaited: Callable[[], object] | None) -> None:
+        try:
+            assert time.monotonic() < deadline, f"still waiting for {awaited}"
+            if following := awaited if awaited and not awaited() else next(script, None):
+                QTimer.singleShot(20, application, lambda: advance(following))
+        except Exception:
+            traceback.print_exc()
+            application.exit(1)
+
+    QTimer.singleShot(0, application, lambda: advance(None))
+    with tempfile.TemporaryDirectory(prefix="fireside é ", ignore_cleanup_errors=True) as home:
+        os.environ["FIRESIDE_HOME"] = home
+        sys.exit(open_window(model))
+
+
+if __name__ == "__main__":
+    main()
