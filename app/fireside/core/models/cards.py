@@ -8,7 +8,7 @@ from typing import Any
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
-MAX_CHARACTERS = 12_000  # the window lays out this much without a pause
+MAX_CHARACTERS = 8000  # the window lays out this much without a pause
 _FRONT_MATTER = re.compile(r"\A---\r?\n.*?\r?\n---\s", re.DOTALL)
 _MARKUP = re.compile(r"<(style|script)\b.*?(</\1>|\Z)|<!--.*?(-->|\Z)|<[^<>]*>", re.DOTALL | re.IGNORECASE)
 
