@@ -8,7 +8,8 @@ import sys
 import traceback
 from collections.abc import MutableMapping
 
-MODULES = ("fireside_engine.backends.cpu.compiler", "selftest")  # those that `-P -m MODULE` runs, as Python would
+# Those that `-P -m MODULE` runs, as Python would.
+MODULES = ("fireside_engine.backends.cpu.compiler", "fireside_engine.text.renderer", "selftest")
 
 
 def restore(environment: MutableMapping[str, str]) -> None:

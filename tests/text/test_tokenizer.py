@@ -11,13 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fireside_engine import ModelError, Tokenizer, read_header
-from fireside_engine.files.word_patterns import WORD_PATTERNS
+from fireside_engine.files.word_patterns import PATTERNS_BY_NAME, WORD_PATTERNS
+from fireside_engine.text.pairs import ListedPairs
 from text.vocabularies import byte_level, real_tokenizer, sentence_piece
 
 NAMES = "llama-spm phi-3 gpt-2 deepseek-coder starcoder smollm gemma3 llama-bpe qwen2 tekken".split()  # noqa: SIM905
 ATOMS = [
     *("the", " the", "The", "HTTPServer", "it's", "WE'LL", "1234567", "3.14", "a/b", "==", "->", "(x)", "!\n", "/"),
-    *(" ", "  ", "\n", "\n\n", "\r\n", "\t", "\xa0", "\u3000", "\u2028", "\x85", "\x1c", "\x00", "\x04"),
+    *(" ", "  ", "\n", "\n\n", "\r\n", "\t", "\xa0", "\u3000", "\u2028", "\x85", "\x1c", "\x00", "\x05"),
     *("猫", "ひらがな", "🙂", "é", "e\u0301", "Привет", "مرحبا", "नमस्ते", "ǅ", "²", "Ⅷ", "ſ", "'ſ", "한국어"),
 ]
 
@@ -83,6 +84,51 @@ def test_a_very_long_word_of_runs_agrees_with_the_tokenizers_library(conformance
     assert Tokenizer(metadata).encode(text) == library_tokenizer(metadata, WORD_PATTERNS[0]).encode(text).ids
 
 
+@pytest.mark.parametrize(("longest", "most_rounds"), [(600, 30_000), (9000, 5000)])
+def test_runs_are_not_merged_one_array_operation_at_a_time(conformance, longest, most_rounds, monkeypatch):
+    metadata, chance = read_header(conformance / "tokenizers/llama-bpe.gguf").metadata, random.Random(0)
+    text = "".join(chance.choice("-=*#") * chance.randrange(1, longest) for _ in range(200_000 // longest))
+    rounds, look_up = [], ListedPairs.look_up
+    monkeypatch.setattr(ListedPairs, "look_up", lambda *arguments: rounds.append(1) or look_up(*arguments))
+    oracle = library_tokenizer(metadata, PATTERNS_BY_NAME["llama-bpe"])
+    assert Tokenizer(metadata).encode(text) == oracle.encode(text).ids
+    assert len(rounds) < most_rounds
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_scored_merges_may_use_characters_that_have_no_token(seed):
+    chance, letters = random.Random(seed), "ab\0猫🙂cdefg"
+    scores = {"".join(chance.choices(letters, k=chance.randrange(1, 4))): chance.randrange(20) for _ in range(150)}
+    tokens = ["<unk>", *scores]
+    keys = {"model": "llama", "tokens": tokens, "scores": [0, *scores.values()], "add_space_prefix": False}
+    tokenizer = Tokenizer({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    for text in ("".join(chance.choices(letters, k=500)), "".join(chance.choices(letters[:5], k=200))):
+        expected = [piece if piece in scores else "<unk>" for piece in merge_by_the_book(text, scores)]
+        assert [tokens[token] for token in tokenizer.encode(text)] == expected
+
+
+def test_a_character_that_the_vocabulary_cannot_spell_becomes_a_visible_sign(conformance):
+    tokenizer = real_tokenizer(conformance, "smollm")
+    ids = tokenizer.encode("ok\x04\x1d \x1b[0m \U00050000🙂")
+    assert tokenizer.decode(ids) == "ok␄␝ \x1b[0m \ufffd🙂"
+    assert not any(map(tokenizer.is_control, ids)) and "␄" in tokenizer.notes[0]
+    assert not real_tokenizer(conformance, "gpt-2").notes
+
+
+def test_a_vocabulary_that_cannot_spell_the_signs_either_uses_a_question_mark():
+    metadata = byte_level()
+    for byte in (0x04, 0xE2):
+        metadata["tokenizer.ggml.tokens"][byte] = f"unused{byte}"
+    tokenizer = Tokenizer(metadata)
+    assert tokenizer.decode(tokenizer.encode("a\x04b→")) == "a?b\ufffd"
+
+
+def test_a_gemma_file_that_does_not_mention_the_leading_space_has_none(conformance):
+    metadata = dict(read_header(conformance / "tokenizers/gemma3.gguf").metadata)
+    del metadata["tokenizer.ggml.add_space_prefix"]
+    assert Tokenizer(metadata).encode("<start_of_turn>river", special=True) == [105, 7195]
+
+
 def test_gemma4_merges_by_its_list_and_always_adds_bos():
     merges = ["e r", "i v", "iv er"]  # "▁r" has the best score, but is not listed
     tokenizer = Tokenizer(sentence_piece(model="gemma4", merges=merges, add_bos_token=False))
@@ -140,6 +186,7 @@ def test_mistyped_turn_markers_count_as_control_tokens_but_html_does_not(conform
 def test_ids_outside_the_vocabulary_and_lone_surrogates_are_harmless():
     tokenizer = Tokenizer(byte_level())
     assert tokenizer.decode([65, tokenizer.size, -1, 2**40, np.int64(66)], special=True) == "AB"
+    assert tokenizer.token_bytes(np.uint8(255)) == b"\xff"
     assert tokenizer.decode(tokenizer.encode("a\ud800b\ud83d\ude42")) == "a\ufffdb🙂"
 
 

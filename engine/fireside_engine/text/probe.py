@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fireside_engine.errors import TemplateError
+from fireside_engine.text.sandbox import Runaway
 
 Message = dict[str, str]
 Render = Callable[..., str]  # (messages, **variables)
@@ -41,6 +42,8 @@ def probe(render: Render) -> Habits:
         """The rendering, or nothing if the template refuses a message or leaves it out."""
         try:
             text = render(messages, **variables)
+        except Runaway:
+            raise
         except TemplateError:
             return ""
         return text if all(message["content"] in text for message in messages) else ""

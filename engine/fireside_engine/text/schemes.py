@@ -7,9 +7,11 @@ import regex
 
 from fireside_engine.files.word_patterns import PATTERNS_BY_NAME
 from fireside_engine.text.merges import Merger
+from fireside_engine.text.pairs import ListedPairs, ScoredPairs
 from fireside_engine.text.vocabulary import Vocabulary, damaged
 
 _SPACE = "▁"
+_UTF8_BYTES = (*range(0xC0), *range(0xC2, 0xF5))
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on.
 _LETTER_OF_BYTE = {byte: byte for byte in _PRINTABLE} | {
@@ -41,23 +43,35 @@ class ByteLevel:
         self._patterns = [regex.compile(pattern) for pattern in words.patterns]
         ids = vocabulary.mergeable
         self._whole = ids if words.whole_words else {}
-        # A few vocabularies lack control bytes that their training text lacked. Their own tokenizers skip those.
-        self._letters = {byte: letter if chr(letter) in ids else None for byte, letter in _LETTER_OF_BYTE.items()}
-        self._merger = Merger(len(vocabulary.tokens), _characters(ids), _listed_merges(vocabulary, ids))
+        # A few vocabularies lack bytes that their training text lacked. Their own tokenizers skip those, and what
+        # their files name as the unknown token is the end of text.
+        self._lacking = frozenset(byte for byte in _UTF8_BYTES if chr(_LETTER_OF_BYTE[byte]) not in ids)
+        if ord("?") in self._lacking:
+            raise damaged("it cannot spell a question mark")
+        if self._lacking:
+            self.notes += ("The vocabulary lacks a few rare characters. The model sees a sign such as ␄ for each.",)
+        self._merger = Merger(len(vocabulary.tokens), _characters(ids), ListedPairs(_listed_merges(vocabulary, ids)))
 
     def words(self, text: str, first: bool) -> Iterable[str]:
+        if self._lacking and not self._lacking.isdisjoint(text.encode()):
+            text = text.translate({ord(character): self._spellable(character) for character in set(text)})
         pieces: Iterable[str] = (text,)
         for pattern in self._patterns:
             pieces = _cut(pattern, pieces)
         return pieces
 
     def encode(self, words: Iterable[str]) -> dict[str, list[int]]:
-        spelled = {word: word.encode().decode("latin-1").translate(self._letters) for word in words}
+        spelled = {word: word.encode().decode("latin-1").translate(_LETTER_OF_BYTE) for word in words}
         merged = self._merger.merge(word for word in spelled.values() if word and word not in self._whole)
         return {
             word: [self._whole[letters]] if letters in self._whole else merged.get(letters, [])
             for word, letters in spelled.items()
         }
+
+    def _spellable(self, character: str) -> str:
+        """The character itself, or else Unicode's picture of that control character, or a sign for any character."""
+        picture = chr(0x2400 + ord(character)) if character < " " else "\ufffd"
+        return next(each for each in (character, picture, "?") if self._lacking.isdisjoint(each.encode()))
 
     @staticmethod
     def to_bytes(token: str) -> bytes:
@@ -75,7 +89,9 @@ class SentencePiece:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         listed = vocabulary.kind == "gemma4"
-        self.space_prefix: bool = vocabulary.value("tokenizer.ggml.add_space_prefix", bool, not listed)
+        # No Gemma has the space, and Ollama's files and early conversions do not say so.
+        gemma = listed or vocabulary.value("general.architecture", str, "").startswith("gemma")
+        self.space_prefix: bool = vocabulary.value("tokenizer.ggml.add_space_prefix", bool, not gemma)
         # Our converter's own key, for tokenizers that never double a space and may add only the very first.
         self._prepend: str = vocabulary.value("tokenizer.ggml.prepend_scheme", str, "")
         self._size = len(vocabulary.tokens)
@@ -85,8 +101,13 @@ class SentencePiece:
         if None in self._bytes and unknown is None:
             raise damaged("it has neither a token for every byte nor one for unknown characters")
         ids = vocabulary.mergeable
-        merges = _listed_merges(vocabulary, ids) if listed else _scored_merges(vocabulary, ids)
-        self._merger = Merger(self._size, _characters(ids), merges)
+        pairs: ListedPairs | ScoredPairs
+        if listed:
+            pairs = ListedPairs(_listed_merges(vocabulary, ids))
+        else:
+            scores = vocabulary.numbers("tokenizer.ggml.scores", 0)
+            pairs = ScoredPairs(vocabulary.tokens, np.fromiter(ids.values(), np.int64, len(ids)), scores)
+        self._merger = Merger(self._size, _characters(ids), pairs)
         # A space starts a word, except after a character that some token has before a space.
         joined = {
             text[at - 1] for text in ids if _SPACE in text[1:] for at in range(1, len(text)) if text[at] == _SPACE
@@ -116,7 +137,7 @@ class SentencePiece:
 
     @staticmethod
     def to_bytes(token: str) -> bytes:
-        if len(token) == 6 and regex.fullmatch("<0x[0-9A-F]{2}>", token):
+        if token.startswith("<0x") and regex.fullmatch("<0x[0-9A-F]{2}>", token):
             return bytes.fromhex(token[3:5])
         return token.replace(_SPACE, " ").encode()
 
@@ -155,18 +176,3 @@ def _listed_merges(vocabulary: Vocabulary, ids: dict[str, int]) -> Iterator[tupl
         except KeyError:
             if not all(text in vocabulary.ids for text in (left, right, left + right)):
                 raise damaged(f"the merge {merge[:80]!r} uses a token that the vocabulary lacks") from None
-
-
-def _scored_merges(vocabulary: Vocabulary, ids: dict[str, int]) -> Iterator[tuple[int, int, int, int]]:
-    """Any two symbols merge if together they spell a token, the one with the highest score first."""
-    scores = vocabulary.numbers("tokenizer.ggml.scores", 0).astype(np.float64)
-    ranks = np.unique(-scores, return_inverse=True)[1].astype(np.int32).data
-    size, find = len(vocabulary.tokens), ids.get
-    for text, token in ids.items():
-        last = len(text) - 1
-        for at in range(1, last + 1):
-            left = find(text[:at], size + ord(text[0]) if at == 1 else None)
-            if left is not None:
-                right = find(text[at:], size + ord(text[at]) if at == last else None)
-                if right is not None:
-                    yield left, right, token, ranks[token]

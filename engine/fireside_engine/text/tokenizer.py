@@ -3,6 +3,7 @@
 import re
 from array import array
 from collections.abc import Iterable, Mapping
+from itertools import accumulate
 from os import PathLike
 from types import MappingProxyType
 from typing import Any
@@ -15,6 +16,7 @@ from fireside_engine.text.vocabulary import Vocabulary
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BLANKS = " \t\n\v\f\r"
+_UNUSED, _LITERAL = TokenType.UNUSED.value, (TokenType.CONTROL.value, TokenType.USER_DEFINED.value)
 
 
 def well_formed(text: str) -> str:
@@ -25,7 +27,7 @@ def well_formed(text: str) -> str:
 
 
 class Tokenizer:
-    """Nothing in it changes after it is built, so any number of threads may share it."""
+    """Its answers never change after it is built, so any number of threads may share it."""
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         vocabulary = Vocabulary(metadata)
@@ -54,14 +56,9 @@ class Tokenizer:
             keeping = ("<unk>", "<s>", "<|endoftext|>")
             self._stripping = frozenset(token for text, token in (controls | defined).items() if text not in keeping)
 
-        data, self._ends = bytearray(), array("q", [0])
-        literal = (TokenType.CONTROL.value, TokenType.USER_DEFINED.value)
-        unused = TokenType.UNUSED.value
-        for text, kind in zip(vocabulary.tokens, vocabulary.types.tolist()):
-            if kind != unused:
-                data += text.encode() if kind in literal else self._scheme.to_bytes(text)
-            self._ends.append(len(data))
-        self._data = bytes(data)
+        # All spellings in one string. A token's bytes are worked out when they are asked for.
+        self._spellings, self._types = "".join(vocabulary.tokens), vocabulary.types.tobytes()
+        self._ends = array("q", accumulate(map(len, vocabulary.tokens), initial=0))
 
     @classmethod
     def from_gguf(cls, path: str | PathLike[str]) -> "Tokenizer":
@@ -98,9 +95,11 @@ class Tokenizer:
 
     def token_bytes(self, token: int, special: bool = False) -> bytes:
         """What a token adds to a text. Models pad their output past the vocabulary, and those ids add nothing."""
-        if not 0 <= token < self.size or (not special and token in self._control_ids):
+        token = int(token)  # a small NumPy integer would overflow
+        if not 0 <= token < self.size or self._types[token] == _UNUSED or (not special and token in self._control_ids):
             return b""
-        return self._data[self._ends[token] : self._ends[token + 1]]
+        spelling = self._spellings[self._ends[token] : self._ends[token + 1]]
+        return spelling.encode() if self._types[token] in _LITERAL else self._scheme.to_bytes(spelling)
 
     def is_control(self, token: int) -> bool:
         return token in self._control_ids

@@ -1,0 +1,92 @@
+"""The child process that runs minijinja: it answers each pickled job on stdin with a pickled result on stdout.
+
+It imports nothing of the engine, so that it starts at once and stays small.
+"""
+
+import datetime
+import faulthandler
+import json
+import pickle
+import re
+import signal
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any, Literal, NoReturn
+
+import minijinja
+
+Result = tuple[Literal["text", "refused", "broken", "out of fuel"], str]
+
+_ORPHAN_SECONDS = 300
+_MONTHS = "January February March April May June July August September October November December"
+_DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
+
+
+class _Refusal(Exception):
+    pass
+
+
+def render(source: str, fuel: int, longest: int, date: datetime.date, variables: Mapping[str, Any]) -> Result:
+    # An environment for each call: they are cheap, and its fuel and date are this call's alone.
+    environment = minijinja.Environment(
+        fuel=fuel,
+        debug=False,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        filters={"tojson": _to_json},
+        tests={"iterable": lambda value: isinstance(value, Iterable)},  # minijinja says yes to none
+        globals={"raise_exception": _refuse, "strftime_now": lambda pattern: _format_date(date, pattern)},
+    )
+    try:
+        text = environment.render_str(source, "template", **variables)
+        return ("text", text) if len(text) <= longest else ("out of fuel", "")
+    except _Refusal as refusal:
+        return "refused", str(refusal)
+    except minijinja.TemplateError as error:
+        return "out of fuel" if error.kind == "OutOfFuel" else "broken", error.message[:300]
+    except Exception as error:  # from the functions below and the methods of lists and dictionaries, given nonsense
+        return "broken", str(error)[:300]
+
+
+def _refuse(message: object) -> NoReturn:
+    raise _Refusal(str(message)[:300].rstrip("."))
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    if indent is not None and not 0 <= indent <= 16:
+        raise ValueError(f"tojson cannot indent by {indent}")
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _format_date(date: datetime.date, pattern: str) -> str:
+    """Midnight of `date` in English, whatever the locale. Qt sets the locale, and Windows lacks codes like %-d."""
+    month, day = _MONTHS.split()[date.month - 1], _DAYS.split()[date.weekday()]
+    names = {"B": month, "b": month[:3], "A": day, "a": day[:3], "p": "AM"}
+    midnight = datetime.datetime(date.year, date.month, date.day)
+
+    def field(code: re.Match[str]) -> str:
+        text = names.get(code[2]) or midnight.strftime("%" + code[2])
+        return (text.lstrip("0 ") or "0") if code[1] else text
+
+    if len(pattern) > 200:
+        raise ValueError("strftime_now was given a pattern of over 200 characters")
+    return re.sub("%(-?)([A-Za-z%])", field, pattern)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C in a terminal is for the parent
+    with suppress(EOFError):
+        while True:
+            job = pickle.load(sys.stdin.buffer)
+            # The parent stops a job that runs away. This needs no GIL, and does it if the parent was killed first.
+            faulthandler.dump_traceback_later(_ORPHAN_SECONDS, exit=True)
+            pickle.dump(render(*job), sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+            faulthandler.cancel_dump_traceback_later()
+
+
+if __name__ == "__main__":
+    main()
