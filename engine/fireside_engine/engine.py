@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from os import PathLike
 from threading import Event as Flag
@@ -94,7 +95,6 @@ class Engine:
         self._ids = itertools.count(1)
         self._sequences: dict[int, scheduler.Sequence] = {}
         self._events: list[Event] = []
-        self._private: dict[int, list[Event]] = {}  # the events that `stream` and `complete` are waiting for
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -139,12 +139,15 @@ class Engine:
     # The core: submit, step and cancel by id.
 
     def submit(self, request: Request) -> int:
+        return self._submit(request, self._events)
+
+    def _submit(self, request: Request, events: list[Event]) -> int:
         prompt = self._checked(request.prompt)
         limit = max(self.context_size - len(prompt), 1)  # a prompt that fills the context still has its logits
         limit = limit if request.max_tokens is None else min(limit, request.max_tokens)
         request_id = next(self._ids)
         stream = ReplyStream(self.template, request)
-        writer = ReplyWriter(request_id, request, request.sampling or self.info.sampling, limit, stream, self._emit)
+        writer = ReplyWriter(request_id, request, self.info, limit, stream, partial(self._emit, events))
         tokens = np.pad(prompt, (0, max(limit - 1, 0)))  # the last token of a reply is drawn but never read
         sequence = scheduler.Sequence(writer, tokens, len(prompt), logits_from=len(prompt) - bool(limit))
         self._sequences[request_id] = sequence
@@ -158,7 +161,8 @@ class Engine:
     def step(self) -> list[Event]:
         """Run one batch, and return what came of it."""
         self._step()
-        events, self._events = self._events, []
+        events = self._events.copy()
+        self._events.clear()
         return events
 
     def cancel(self, request_id: int) -> None:
@@ -168,7 +172,7 @@ class Engine:
 
     def clear_cache(self) -> None:
         """Forget all prefixes, apart from those of running requests."""
-        self._cache.clear()
+        self._scheduler.clear_cache()
 
     # Conveniences over the core.
 
@@ -208,21 +212,20 @@ class Engine:
         queues: dict[int, list[Event]] = {}
         try:
             for request in requests:
-                queues[self.submit(request)] = []
-            self._private.update(queues)
+                queue: list[Event] = []
+                queues[self._submit(request, queue)] = queue
             yield list(queues.values())
         finally:
-            self._private.update(queues)
             for request_id in queues:
                 self.cancel(request_id)
             if not self._closed:
                 self._scheduler.drop_cancelled()
-            for request_id in queues:
-                del self._private[request_id]
 
     def _follow(self, queue: list[Event]) -> Iterator[Event]:
         while True:
             while not queue:
+                if not self._scheduler.busy:
+                    raise EngineError(scheduler.INTERRUPTED)
                 self._step()
             event = queue.pop(0)
             if isinstance(event, Failure):
@@ -235,10 +238,10 @@ class Engine:
         self._require_open()
         self._scheduler.step()
 
-    def _emit(self, event: Event) -> None:
+    def _emit(self, events: list[Event], event: Event) -> None:
         if isinstance(event, Reply | Failure):
-            del self._sequences[event.request_id]
-        self._private.get(event.request_id, self._events).append(event)
+            self._sequences.pop(event.request_id, None)
+        events.append(event)
 
     def _require_open(self) -> None:
         if self._closed:

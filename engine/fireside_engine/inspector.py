@@ -8,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from gguf import LlamaFileType
 
 from fireside_engine import ops
@@ -15,6 +16,7 @@ from fireside_engine.errors import ModelError
 from fireside_engine.files.header import Header, TensorInfo
 from fireside_engine.files.shards import ModelFiles, join_tensors
 from fireside_engine.models import FAMILIES, trace
+from fireside_engine.models.repairs import repair
 from fireside_engine.models.source import Source, Stretch
 from fireside_engine.requests import Sampling
 from fireside_engine.text.vocabulary import tokenizer_kind
@@ -41,6 +43,7 @@ class ModelInfo:
     sampling: Sampling  # the file's own defaults
     notes: tuple[str, ...]  # what had to be inferred
     vocabulary: int
+    suppressed: tuple[int, ...]  # tokens that the file says must never be drawn
     weight_bytes: int  # of the tensors that are loaded
     step_bytes: int  # of those, what decoding one token reads
     step_type: str  # of most of those
@@ -65,7 +68,7 @@ def inspect_headers(headers: Sequence[Header], name: str) -> ModelInfo:
 
 def examine(headers: Sequence[Header], name: str, stretch: Stretch | None = None) -> tuple[ModelInfo, ops.Graph]:
     metadata, tensors = headers[0].metadata, join_tensors(headers, name)
-    source = Source(name, _family(metadata, name), metadata, tensors, stretch)
+    source = repair(Source(name, _family(metadata, name), metadata, tensors, stretch))
     if not tensors:
         raise source.refuse("it has no weights")
     if source.integer("pooling_type", 0) or source.raw("attention.causal") is False:
@@ -77,7 +80,7 @@ def examine(headers: Sequence[Header], name: str, stretch: Stretch | None = None
     tokenizer_kind(metadata)  # refuses one that is not supported
     sampling, step_bytes = _default_sampling(metadata, source.notes), _step_bytes(graph, tensors)
     info = ModelInfo(
-        name=str(metadata.get("general.name") or Path(name).stem),
+        name=str(metadata.get("general.name", "")) or Path(name).stem,
         family=source.family,
         quantisation=_quantisation(metadata, tensors),
         parameters=sum(math.prod(tensor.shape) for tensor in tensors.values()),
@@ -86,6 +89,7 @@ def examine(headers: Sequence[Header], name: str, stretch: Stretch | None = None
         sampling=sampling,
         notes=tuple(source.notes),
         vocabulary=graph.logits.width,
+        suppressed=_suppressed(metadata, graph.logits.width),
         weight_bytes=sum(tensors[key].size for key in {each.name for op in graph.ops for each in ops.weights_of(op)}),
         step_bytes=step_bytes.total(),
         step_type=step_bytes.most_common(1)[0][0],
@@ -116,6 +120,11 @@ def _default_sampling(metadata: Mapping[str, Any], notes: list[str]) -> Sampling
             except ValueError as error:
                 notes.append(f"One of the file's defaults was left aside: {error}")
     return sampling
+
+
+def _suppressed(metadata: Mapping[str, Any], vocabulary: int) -> tuple[int, ...]:
+    tokens = np.ravel(metadata.get("tokenizer.ggml.suppress_tokens", [])).tolist()
+    return tuple(token for token in tokens if isinstance(token, int) and 0 <= token < vocabulary)
 
 
 def _quantisation(metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> str:

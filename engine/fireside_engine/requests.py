@@ -43,6 +43,9 @@ class Sampling:
         require_number("penalty_window", self.penalty_window, -1, whole=True)
         if self.seed is not None:
             require_number("seed", self.seed, 0, 2**64 - 1, whole=True)
+        for name, value in vars(self).items():  # numpy's numbers would bring their own arithmetic
+            if value is not None:
+                object.__setattr__(self, name, int(value) if isinstance(value, Integral) else float(value))
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ class Request:
     def __post_init__(self) -> None:
         if isinstance(self.prompt, str | bytes):
             raise ValueError("The prompt must be token ids: make them with chat_prompt or completion_prompt.")
+        if not isinstance(self.stop, str):
+            object.__setattr__(self, "stop", tuple(self.stop or ()))
         if isinstance(self.stop, str) or not all(isinstance(text, str) and text for text in self.stop):
             raise ValueError(f"stop must be a list of non-empty strings, not {self.stop!r}.")
         if self.max_tokens is not None:

@@ -7,8 +7,9 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from fireside_engine.inspector import ModelInfo
 from fireside_engine.ops import Floats
-from fireside_engine.requests import Choice, Event, Failure, Finish, Piece, Reading, Reply, Request, Sampling
+from fireside_engine.requests import Choice, Event, Failure, Finish, Piece, Reading, Reply, Request
 from fireside_engine.runtime.sampling import choose, require_finite
 from fireside_engine.text.stream import ReplyStream
 
@@ -20,12 +21,14 @@ class ReplyWriter:
         self,
         request_id: int,
         request: Request,
-        sampling: Sampling,
+        info: ModelInfo,
         limit: int,
         stream: ReplyStream,
         emit: Callable[[Event], None],
     ) -> None:
-        self._id, self._request, self._sampling, self._limit = request_id, request, sampling, limit
+        self._id, self._limit, self._suppressed = request_id, limit, list(info.suppressed)
+        self._prompt_tokens, self._alternatives = len(request.prompt), request.alternatives
+        self._sampling = sampling = request.sampling or info.sampling
         self._stream, self._emit = stream, emit
         self._seed = secrets.randbits(32) if sampling.seed is None else sampling.seed
         self._pieces: list[Piece] = []
@@ -36,18 +39,20 @@ class ReplyWriter:
     def began(self, cached: int) -> None:
         if self._cached is None:
             self._cached = cached
-            self.read(cached, len(self._request.prompt))
+            self.read(cached, self._prompt_tokens)
 
     def read(self, done: int, total: int) -> None:
         self._emit(Reading(self._id, done, total))
 
     def next_token(self, logits: Floats, history: NDArray[np.int32]) -> int | None:
-        choice = choose(logits, history, self._sampling, self._seed, self._request.alternatives)
+        if self._suppressed:
+            logits[self._suppressed] = -np.inf
+        choice = choose(logits, history, self._sampling, self._seed, self._alternatives)
         delta = self._stream.push(choice.token)
         self._last = time.perf_counter()
         if not self._pieces:
             self._first = self._last
-        choices: tuple[Choice, ...] = (choice,) if self._request.alternatives else ()
+        choices: tuple[Choice, ...] = (choice,) if self._alternatives else ()
         self._add(Piece(self._id, delta.text, delta.reasoning, (choice.token,), choices))
         self._finish = delta.finish or ("length" if len(self._pieces) == self._limit else None)
         return None if self._finish else choice.token
@@ -67,7 +72,7 @@ class ReplyWriter:
             text="".join(piece.text for piece in self._pieces),
             reasoning="".join(piece.reasoning for piece in self._pieces),
             finish=self._finish or ("cancelled" if cancelled else "length"),
-            prompt_tokens=len(self._request.prompt),
+            prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached or 0,
             seed=self._seed,
             choices=tuple(choice for piece in self._pieces for choice in piece.choices),

@@ -1,12 +1,14 @@
 """Requests: resuming, stopping, failing and speculating."""
 
+import subprocess
+import sys
 import threading
 
 import numpy as np
 import pytest
 
 from engine_helpers import GREEDY, cold, drain, random_tokens, reply, request
-from fireside_engine import Engine, EngineError, ModelError, Piece, Request, Sampling, benchmark
+from fireside_engine import Engine, EngineError, Failure, ModelError, Piece, Request, Sampling, benchmark
 from tiny import VOCABULARY, write_model
 
 
@@ -142,6 +144,65 @@ def test_speculation_changes_nothing_but_the_number_of_steps(path, family, sampl
         assert steps < 150 or family == "qwen35"
         follow_up = [*asked.prompt, *events[-1].tokens[:150], 5]
         assert reply(guessing, follow_up).choices == cold(plain, follow_up).choices
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen35"])
+def test_an_interrupt_at_any_line_of_a_step_leaves_nothing_behind(path, family):
+    with Engine(write_model(path, family), batch_size=40) as engine:
+        asked = request(random_tokens(70), 3)
+        expected, interrupted = engine.complete([asked])[0].choices, 0
+        for line in range(20, 2500, 23):
+
+            def trace(frame, event, argument, left=iter(range(line))):  # noqa: B008
+                inside = any(part in frame.f_code.co_filename for part in ("runtime", "writer", "inputs"))
+                if inside and event == "line" and engine._scheduler._working.locked() and next(left, None) is None:
+                    raise KeyboardInterrupt
+                return trace
+
+            engine.clear_cache()
+            bystander = engine.submit(request([1, 2, 3], 200))
+            sys.settrace(trace)
+            try:
+                engine.complete([asked, asked])
+            except KeyboardInterrupt:
+                interrupted += 1
+                assert any(isinstance(event, Failure) and event.request_id == bystander for event in engine.step())
+            finally:
+                sys.settrace(None)
+            engine.cancel(bystander)
+            assert engine.complete([asked])[0].choices == expected
+            assert (engine._cache.leaks(), engine._cache._running) == (0, [])
+        assert interrupted > 30
+
+
+def test_a_stream_that_is_collected_during_a_step_breaks_nothing(path):
+    with Engine(write_model(path)) as engine:
+        expected, stream, forward = reply(engine, [3, 4]), engine.stream(request([1, 2], 100)), engine._backend.forward
+        next(stream)
+        engine._backend.forward = lambda batch: stream.close() or forward(batch)
+        assert reply(engine, [3, 4]).choices == expected.choices
+        assert not engine.busy
+
+
+def test_no_reply_starves_in_a_small_batch(path):
+    with Engine(write_model(path), batch_size=1) as engine:
+        engine.submit(request([1, 2], 200))
+        short = engine.submit(request([3, 4], 2))
+        assert next(iter(drain(engine))) == short
+
+
+def test_more_threads_than_work_never_deadlock(path):
+    with Engine(write_model(path, keys={"block_count": 12}), threads=8) as engine:
+        assert len({engine.logits([1, 2]).tobytes() for _ in range(300)}) == 1
+
+
+def test_the_process_can_exit_while_a_daemon_thread_is_in_a_step(path):
+    script = (
+        "import sys, threading, time, fireside_engine as f; engine = f.Engine(sys.argv[1], threads=2); "
+        "threading.Thread(target=lambda: [engine.logits([1] * 4000) for _ in range(999)], daemon=True).start(); "
+        "time.sleep(0.3)"
+    )
+    assert subprocess.run([sys.executable, "-c", script, write_model(path, context=4096)]).returncode == 0
 
 
 @pytest.mark.parametrize("prompt", [[], [VOCABULARY], [-1], [1.5], [[1]], [2**70]])

@@ -57,6 +57,7 @@ def test_the_facts_of_a_file(path):
         ({"metadata": {"general.type": "adapter"}}, "an adapter"),
         ({"metadata": {"tokenizer.ggml.pre": "martian"}}, "martian"),
         ({"metadata": {"tokenizer.ggml.tokens": None}}, "vocabulary"),
+        ({"family": "lfm2", "keys": {"shortconv.l_cache": 99}}, "l_cache has the impossible value 99"),
         ({"keys": {"pooling_type": 3}}, "embedding model"),
         ({"keys": {"nextn_predict_layers": 2}}, "only a draft head"),
         ({"keys": {"rope.scaling.type": "dynamic"}}, "rotary scaling, dynamic"),
@@ -84,6 +85,9 @@ def test_any_value_of_any_key_gives_a_model_or_a_model_error(path, family):
     refused = 0
     for key in [key for key in header.metadata if not key.startswith("tokenizer.")] + [
         "general.file_type",
+        "general.name",
+        "tokenizer.ggml.suppress_tokens",
+        f"{family}.rope.scaling.type",
         "split.count",
     ]:
         for value in odd:

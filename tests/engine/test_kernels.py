@@ -4,13 +4,15 @@ import threading
 
 import gguf
 import numpy as np
+import psutil
 import pytest
 
 from engine_helpers import error, random_tokens
 from fireside_engine import Cancelled, Engine, ModelError, expected_speed, inspect_model, ops
+from fireside_engine.backends.cpu import library, target
 from fireside_engine.backends.cpu.backend import CpuBackend
 from fireside_engine.backends.cpu.layout import PANEL, layout_of
-from fireside_engine.backends.cpu.library import cache_folder
+from fireside_engine.backends.cpu.library import choose_target
 from fireside_engine.files.quantisations import QUANTISATIONS, SUPPORTED_TYPES
 from fireside_engine.files.shards import ModelFiles
 from tiny import random_blocks, write_model
@@ -61,18 +63,50 @@ def test_packed_weights_keep_about_their_size_in_the_file(kind):
     assert 1 <= layout_of(kind).block_bytes / PANEL / layout_of(kind).file_bytes < 1.061
 
 
-@pytest.mark.parametrize("kind", ["F16", "Q4_0", "Q8_0", "Q5_1", "MXFP4"])
-def test_the_portable_form_has_the_same_products(tmp_path, monkeypatch, kind):
-    monkeypatch.setenv("FIRESIDE_CPU", "portable")
+@pytest.mark.parametrize(
+    ("form", "kind"),
+    [
+        *(("portable", kind) for kind in ("F16", "Q4_0", "Q8_0", "MXFP4")),
+        *(("portable-avx-vnni", kind) for kind in ("Q8_0", "IQ4_NL", "Q5_1", "Q3_K")),
+        *(("portable-arm-dot", kind) for kind in ("Q8_0", "IQ4_NL", "Q4_0")),
+    ],
+)
+def test_each_forms_arithmetic_is_right_in_portable_code(tmp_path, monkeypatch, form, kind):
+    monkeypatch.setenv("FIRESIDE_CPU", form)
     check_type(tmp_path, kind)
+
+
+def test_a_form_that_the_processor_lacks_is_passed_over(monkeypatch):
+    *usable, _ = target.candidates()
+    absent = [form for form in target.FAST_FORMS if form not in usable][:1]
+    monkeypatch.setattr(library, "candidates", lambda: [*absent, *usable, target.PORTABLE])
+    assert choose_target(lambda stage, fraction: None) == [*usable, target.PORTABLE][0]
 
 
 def test_the_portable_form_runs_a_whole_model(tmp_path, monkeypatch):
     monkeypatch.setenv("FIRESIDE_CPU", "portable")
     path, tokens = write_model(tmp_path / "m.gguf", "qwen35", "F16"), random_tokens(70)
     with Engine(path) as portable, Engine(path, device="reference") as reference:
-        assert "generic" in cache_folder().name
+        assert choose_target(print).register == 0
         assert error(portable.logits(tokens), reference.logits(tokens)) < 1e-2
+
+
+@pytest.mark.skipif(psutil.virtual_memory().available < 10 << 30, reason="needs 5 GB of memory, and room to spare")
+def test_a_tensor_may_pass_4_gib(tmp_path):
+    rows, last = (2**32 // 4096) + 100, np.random.default_rng(0).standard_normal((3, 1024), np.float32)
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "test")
+    writer.add_tensor_info("weights", (rows, 1024), np.dtype(np.float32), rows * 4096)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    with (tmp_path / "m.gguf").open("r+b") as file:  # all the other rows are a hole in the file
+        file.seek(-(-file.seek(0, 2) // 32) * 32 + (rows - 3) * 4096)
+        file.write(last.tobytes())
+    matrix = ops.Weight("weights", "F32", 1, rows, 1024, 0, rows, rows)
+    logits = run(ModelFiles(tmp_path / "m.gguf"), ops.Projection(matrix)(ops.Embed(1024, matrix)), [rows - 1])
+    assert error(logits[:, -3:], last[-1:] @ last.T) < 1e-5
+    assert not logits[:, :-3].any()
 
 
 def test_a_fused_pair_may_mix_types(tmp_path):

@@ -5,9 +5,23 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fireside_engine.models.source import Source
-from fireside_engine.ops import Activate, Activation, Attend, Embed, Experts, Op, Projection, Remember, Rope, Rotary
+from fireside_engine.ops import (
+    Activate,
+    Activation,
+    Attend,
+    Convolve,
+    Embed,
+    Experts,
+    Op,
+    Projection,
+    Remember,
+    Rope,
+    Rotary,
+)
 
 MAX_HEAD = 1024
+MAX_GROUP = 128  # query heads to a key head
+MAX_TAPS = 16  # of a convolution
 
 
 def embed(model: Source, name: str = "token_embd", width: int = 0) -> Op:
@@ -27,6 +41,10 @@ def classify(model: Source, x: Op, soft_cap: float = 0.0) -> Op:
 
 def activate(x: Op, kind: Activation, up: Op | None = None) -> Op:
     return Activate((up or x).width, x, kind, up)
+
+
+def convolve(layer: Source, x: Op, name: str, key: str) -> Op:
+    return Convolve(x.width, x, layer.matrix(name, x.width, layer.integer(key, least=2, most=MAX_TAPS)))
 
 
 def head_size(model: Source, suffix: str = "") -> int:
@@ -66,7 +84,7 @@ class Attention:
     def projection(self, layer: Source, name: str) -> Projection:
         heads = layer.integer("attention.head_count", least=1)
         key_heads = layer.integer("attention.head_count_kv", heads, least=1)
-        if heads % key_heads:
+        if heads % key_heads or heads > MAX_GROUP * key_heads:
             raise layer.refuse(f"its {heads} query heads cannot share {key_heads} key heads")
         sizes = [heads * self.head * (1 + self.gated), key_heads * self.head, key_heads * self.head]
         which = "qkv".index(name)
@@ -90,7 +108,7 @@ class Attention:
             project, gate = (project.part(first, rows, self.head, 2 * self.head) for first in (0, self.head))
         rope = replace(self.rope, temperature=self.temperature) if self.rope else None
         queries = self._place(layer, project(x), "attn_q_norm", rope)
-        if memory.head != self.head or queries.width % memory.width:
+        if memory.head != self.head or queries.width % memory.width or queries.width > MAX_GROUP * memory.width:
             raise layer.refuse(f"the heads of layer {layer.index} do not fit the keys that it shares")
         sinks = layer.optional("attn_sinks", queries.width // self.head)
         mixed: Op = Attend(queries.width, queries, memory, self.scale or self.head**-0.5, self.soft_cap, sinks)

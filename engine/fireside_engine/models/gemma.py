@@ -26,10 +26,8 @@ def _decoder(model: Source, full: Attention, windowed: Attention, period: int, s
 
 
 def gemma2(model: Source) -> Op:
-    if model.raw("attention.sliding_window") is None:
-        model.notes.append("The file names no sliding window. Gemma 2's 4,096 tokens were inferred.")
     full = replace(_full_attention(model, 46), soft_cap=model.number("attn_logit_softcapping", 50.0))
-    windowed = replace(full, window=model.integer("attention.sliding_window", 4096))
+    windowed = replace(full, window=model.integer("attention.sliding_window"))
     return _decoder(model, full, windowed, period=2, soft_cap=30.0)
 
 

@@ -1,9 +1,9 @@
 """LFM2: gated short convolutions, with attention in the layers that have key heads."""
 
-from fireside_engine.models.blocks import Attention, classify, embed, feed_forward, head_size
+from fireside_engine.models.blocks import Attention, classify, convolve, embed, feed_forward, head_size
 from fireside_engine.models.rope import scaled_rope
 from fireside_engine.models.source import Source
-from fireside_engine.ops import Convolve, Op
+from fireside_engine.ops import Op
 
 
 def lfm2(model: Source) -> Op:
@@ -20,5 +20,5 @@ def lfm2(model: Source) -> Op:
 def _short_convolution(layer: Source, x: Op) -> Op:
     fused = layer.projection("shortconv.in_proj", 3 * x.width, x.width)
     before, after, signal = (fused.part(index * x.width, x.width)(x) for index in range(3))
-    taps = layer.matrix("shortconv.conv", x.width, layer.integer("shortconv.l_cache", least=1))
-    return layer.linear(after * Convolve(x.width, before * signal, taps), "shortconv.out_proj", x.width)
+    mixed = convolve(layer, before * signal, "shortconv.conv", "shortconv.l_cache")
+    return layer.linear(after * mixed, "shortconv.out_proj", x.width)

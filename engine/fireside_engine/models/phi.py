@@ -20,17 +20,9 @@ def phi2(model: Source) -> Op:
 
 def phi3(model: Source) -> Op:
     head = head_size(model)
-    attention = Attention(head, scaled_rope(model, head), _window(model))
+    attention = Attention(head, scaled_rope(model, head), model.integer("attention.sliding_window", 0))
     x = embed(model)
     for layer in model.layers():
         x += attention(layer, layer.norm(x, "attn_norm"))
         x += feed_forward(layer, layer.norm(x, "ffn_norm"), fused=True)
     return classify(model, model.norm(x, "output_norm"))
-
-
-def _window(model: Source) -> int:
-    """The 4K models were trained with a window, and turn to nonsense past it. Early conversions left the key out."""
-    if model.raw("attention.sliding_window") is None and model.trained_context == 4096:
-        model.notes.append("The file names no sliding window. Phi-3's 2,047 tokens were inferred from its 4K context.")
-        return 2047
-    return model.integer("attention.sliding_window", 0)

@@ -1,9 +1,18 @@
 """Qwen 3.5, dense or with experts: gated delta nets, with gated attention in every few layers."""
 
-from fireside_engine.models.blocks import Attention, activate, classify, embed, experts, feed_forward, head_size
+from fireside_engine.models.blocks import (
+    Attention,
+    activate,
+    classify,
+    convolve,
+    embed,
+    experts,
+    feed_forward,
+    head_size,
+)
 from fireside_engine.models.rope import scaled_rope
 from fireside_engine.models.source import Source
-from fireside_engine.ops import Convolve, DeltaScan, Norm, Op, Projection, Slice
+from fireside_engine.ops import DeltaScan, Norm, Op, Projection, Slice
 
 
 def qwen35(model: Source) -> Op:
@@ -18,13 +27,12 @@ def qwen35(model: Source) -> Op:
 
 
 def _delta_net(layer: Source, x: Op) -> Op:
-    head, heads = layer.integer("ssm.state_size", least=1), layer.integer("ssm.time_step_rank", least=1)
+    head, heads = layer.integer("ssm.state_size", least=1, most=1024), layer.integer("ssm.time_step_rank", least=1)
     key_width, value_width = head * layer.integer("ssm.group_count", least=1), head * heads
     if head % 32:
         raise layer.refuse(f"its recurrent heads are {head} wide, which is no multiple of 32")
     mixed = layer.linear(x, "attn_qkv", 2 * key_width + value_width)
-    taps = layer.matrix("ssm_conv1d", mixed.width, layer.integer("ssm.conv_kernel", least=1))
-    mixed = activate(Convolve(mixed.width, mixed, taps), "silu")
+    mixed = activate(convolve(layer, mixed, "ssm_conv1d", "ssm.conv_kernel"), "silu")
 
     def unit_vectors(first: int) -> Op:  # x / sqrt(sum of squares + 1e-6), times sqrt(head)
         return Norm(key_width, Slice(key_width, mixed, first), head, 1e-6 / head)

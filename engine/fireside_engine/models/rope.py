@@ -24,7 +24,7 @@ def local_rope(model: Source, head: int) -> Rope:
 
 def scaled_rope(model: Source, head: int, adjacent: bool = False, round_ramp: bool = True) -> Rope:
     rates, base = _rates(model, head, "", 10000.0)
-    kind = str(model.raw("rope.scaling.type") or "linear")
+    kind = "linear" if model.raw("rope.scaling.type") is None else str(model.raw("rope.scaling.type"))
     if kind not in ("none", "linear", "yarn", "longrope"):
         raise model.refuse(f"its rotary scaling, {kind}, is not one that Fireside knows")
     factor = model.number("rope.scaling.factor", model.number("rope.scale_linear", 1.0)) or 1.0
@@ -37,15 +37,17 @@ def scaled_rope(model: Source, head: int, adjacent: bool = False, round_ramp: bo
             scalings.append((stretch.kind, stretch.factor, model.trained_context))
 
     magnitude = model.number("rope.scaling.attn_factor", 1.0)
-    for kind, factor, context in scalings:
-        slowed = _yarn_ramp(model, len(rates), base, context, round_ramp) if kind == "yarn" else 1.0
+    for method, factor, context in scalings:
+        slowed = _yarn_ramp(model, len(rates), base, context, round_ramp) if method == "yarn" else 1.0
         rates = rates * (1 - slowed + slowed / factor)
-        if kind == "yarn" and factor > 1:
+        if method == "yarn" and factor > 1:
             growth = 0.1 * math.log(factor)
             usual = (1 + growth) / (1 + growth * model.number("rope.scaling.yarn_log_multiplier", 0.0))
-            magnitude *= model.number("rope.scaling.yarn_attn_factor", usual)
+            # The converter writes two settings to this key: a whole magnitude, or a multiplier that lowers it.
+            stated = model.number("rope.scaling.yarn_attn_factor", 0.0)
+            magnitude *= stated if stated >= 1 else usual * (stated or 1.0)
 
-    long = model.has("rope_factors_long") or model.raw("rope.scaling.type") == "longrope"
+    long = model.has("rope_factors_long") or kind == "longrope"
     names = ["rope_factors_short", "rope_factors_long"] if long else ["rope_freqs"] * model.has("rope_freqs")
     factors = tuple(model.vector(name, len(rates)) for name in names)
     return Rope(tuple(rates), adjacent, magnitude, factors, threshold=original if long else 0)

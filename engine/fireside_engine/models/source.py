@@ -55,9 +55,9 @@ class Source:
             raise self.refuse(f"{self.family}.{key} has the impossible value {str(value)[:40]}")
         return value
 
-    def integer(self, key: str, default: int | None = None, least: int = 0) -> int:
+    def integer(self, key: str, default: int | None = None, least: int = 0, most: int = 2**32) -> int:
         value = self.number(key, default)
-        if value != int(value) or value < least:
+        if value != int(value) or not least <= value <= most:
             raise self.refuse(f"{self.family}.{key} has the impossible value {value}")
         return int(value)
 

@@ -43,8 +43,12 @@ def common_length(one: NDArray[np.int32], other: NDArray[np.int32]) -> int:
 class Cache:
     def __init__(self, state: StateShape, sizes: Sequence[PoolSize], copy: Callable[[int, int, int], None]) -> None:
         self.state, self._copy = state, copy
-        self.pools = [Pool(size) for size in sizes]
-        self._slots = len(state.windows)  # the index of their pool
+        self._sizes, self._slots = sizes, len(state.windows)  # the second is the index of their pool
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget everything, without trusting any count."""
+        self.pools = [Pool(size) for size in self._sizes]
         self._running: list[Memory] = []
         self._kept: list[Memory] = []  # least recently used first
 

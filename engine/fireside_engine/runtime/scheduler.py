@@ -1,18 +1,21 @@
 """The one generation path: each step is a ragged batch of whatever the running sequences need next."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from threading import Lock
+from threading import Lock, RLock
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fireside_engine.errors import ModelError
+from fireside_engine.errors import EngineError, ModelError
 from fireside_engine.ops import PAGE, Backend, Floats, Span
 from fireside_engine.runtime.cache import Cache, Memory, common_length
 from fireside_engine.runtime.drafts import Drafter
 from fireside_engine.runtime.pages import MAX_SEQUENCES, WINDOW_CHUNK, units_needed
 
+INTERRUPTED = "The request was lost when an exception interrupted the engine."
 SNAPSHOT_INTERVAL = 1024  # tokens of a prompt
 SHARED_CHUNK = 128  # the most tokens of prompts in a step that replies are waiting for
 
@@ -55,7 +58,8 @@ class Scheduler:
         self._state = cache.state
         self._windowed = any(cache.state.windows)
         self._speculate = speculate and not cache.state.slot_size  # recurrent state cannot take back a wrong guess
-        self._lock = Lock()  # makes a cancel and the start of a step happen in one order or the other
+        self._working = Lock()
+        self._lock = RLock()  # makes a cancel and the start of a step happen in one order or the other
         self._reading: list[Sequence] = []  # those whose prompt the running step reads
 
     @property
@@ -77,12 +81,39 @@ class Scheduler:
                 self.backend.interrupt(True)
 
     def drop_cancelled(self) -> None:
+        """At once, unless a step is running: the collector can close a forgotten stream at any moment."""
+        if not self._working.locked():
+            with self._guarded():
+                self._drop_cancelled()
+
+    def clear_cache(self) -> None:
+        with self._guarded():
+            self.cache.clear()
+
+    def step(self) -> None:
+        with self._guarded():
+            self._step()
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """Ctrl+C can strike between any two lines, so after an exception no state is trusted, and all requests fail."""
+        try:
+            with self._working:
+                yield
+        except BaseException:
+            lost, self.running, self.waiting, self._reading = dict.fromkeys(self.running + self.waiting), [], [], []
+            self.cache.reset()
+            for sequence in lost:
+                sequence.client.ended(False, EngineError(INTERRUPTED))
+            raise
+
+    def _drop_cancelled(self) -> None:
         for sequence in self.running + self.waiting:
             if sequence.cancelled:
                 self._end(sequence)
 
-    def step(self) -> None:
-        self.drop_cancelled()
+    def _step(self) -> None:
+        self._drop_cancelled()
         self._admit()
         batch = self._gather()
         if not batch:
@@ -90,16 +121,13 @@ class Scheduler:
         with self._lock:
             self._reading = [sequence for sequence, _ in batch if sequence.reading]
             self.backend.interrupt(any(sequence.cancelled for sequence in self._reading))
-        logits = None
-        try:
-            logits = self.backend.forward([span for _, span in batch])
-        finally:
-            self._reading = []
-            if logits is None and self._state.slot_size:  # half a step has spoilt the recurrent state
+        logits = self.backend.forward([span for _, span in batch])
+        self._reading = []
+        if logits is None:
+            if self._state.slot_size:  # half a step has spoilt the recurrent state
                 for sequence, _ in reversed(batch):
                     self._requeue(sequence)
-        if logits is None:
-            self.drop_cancelled()
+            self._drop_cancelled()
             return
         row = 0
         for sequence, span in batch:
@@ -123,8 +151,8 @@ class Scheduler:
             if self._follows(sequence.tokens[:reusable], variant):
                 continue
             sequence.memory = self.cache.open(sequence.tokens, reusable, variant)
-            self.waiting.remove(sequence)
             self.running.append(sequence)
+            self.waiting.remove(sequence)
             sequence.client.began(sequence.memory.length)
             if not sequence.unread:
                 self._end(sequence)
@@ -142,10 +170,10 @@ class Scheduler:
         return False
 
     def _gather(self) -> list[tuple[Sequence, Span]]:
-        """Replies first, then prompts in order, until the batch is full."""
+        """Every reply, then prompts in order until the batch is full. Nobody starves, however small it is."""
         batch: list[tuple[Sequence, Span]] = []
         writers = sum(not sequence.reading for sequence in self.running)
-        room = min(self.batch_size, writers + SHARED_CHUNK) if writers else self.batch_size
+        room = writers + min(max(self.batch_size - writers, 1), SHARED_CHUNK) if writers else self.batch_size
         for sequence in sorted(self.running, key=lambda each: each.reading):
             memory = sequence.memory
             assert memory
@@ -206,8 +234,8 @@ class Scheduler:
         self.cache.close(sequence.memory, keep=False)
         sequence.logits_from = max(sequence.logits_from, sequence.memory.length)
         sequence.memory, sequence.reading = None, True
-        self.running.remove(sequence)
         self.waiting.insert(0, sequence)
+        self.running.remove(sequence)
 
     def _end(self, sequence: Sequence, error: Exception | None = None) -> None:
         if sequence.memory:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fireside_engine.backends.cpu.inputs import WANTED_ROWS, Inputs
-from fireside_engine.backends.cpu.library import Library
+from fireside_engine.backends.cpu.library import Library, choose_target
 from fireside_engine.backends.cpu.memory import allocate, round_up
 from fireside_engine.backends.cpu.plan import Plan
 from fireside_engine.backends.cpu.program import Program
@@ -31,8 +31,9 @@ class CpuBackend:
         ]
         has_experts = any(isinstance(op, Experts) for op in graph.ops)
         self._inputs = Inputs(EXPERT_ROWS if has_experts else DENSE_ROWS, context)
-        plan = Plan(graph, files, self._inputs, self._pools)
-        self._library = Library([SERVE, *plan.kernels()], threads, report)
+        target = choose_target(report)
+        plan = Plan(graph, files, self._inputs, self._pools, target.dot)
+        self._library = Library(target, [SERVE, *plan.kernels()], threads, report)
         plan.weights.load(files, self._library, threads, lambda fraction: report("Loading weights", fraction))
         self._program = Program(plan.tasks, plan.logits, self._library)
         self._logits = self._program.rows(plan.logits, WANTED_ROWS)[:, : graph.logits.width]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fireside_engine import ops
 from fireside_engine.backends.cpu.backend import CpuBackend
 from fireside_engine.backends.cpu.layout import layout_of
-from fireside_engine.backends.cpu.library import cache_folder
+from fireside_engine.backends.cpu.library import cache_folder, choose_target
 from fireside_engine.files.shards import ModelFiles
 from fireside_engine.ops import Graph, Op, Projection, Span, Weight
 from fireside_engine.requests import Progress
@@ -31,6 +31,10 @@ class _Blank(ModelFiles):
         target.fill(0)
 
 
+def _unreported(stage: str, fraction: float) -> None:
+    pass
+
+
 def blank_backend(kinds: Sequence[str], threads: int, report: Progress) -> CpuBackend:
     """A feed-forward block for each of these types. Loading it compiles most of what a real model of them needs."""
 
@@ -49,18 +53,21 @@ def blank_backend(kinds: Sequence[str], threads: int, report: Progress) -> CpuBa
 
 
 def bytes_per_second(kind: str, threads: int) -> float:
-    """Of weights of this type, as the file counts them. The result is kept beside the kernels."""
-    record = cache_folder() / f"speed-{kind}-{threads}.txt"
+    """Of weights of this type, as the file counts them. A result from a quiet moment is kept beside the kernels."""
+    record = cache_folder(choose_target(_unreported)) / f"speed-{kind}-{threads}.txt"
     with suppress(OSError, ValueError):
         return float(record.read_text())
     block_bytes = 3 * HIDDEN * WIDTH // layout_of(kind).columns * layout_of(kind).file_bytes
     blocks = MEASURED_BYTES // block_bytes
-    backend = blank_backend([kind] * blocks, threads, lambda stage, fraction: None)
+    backend = blank_backend([kind] * blocks, threads, _unreported)
     batch, times = [Span([0], 0, 1, np.zeros((0, 1), np.int32), 0, 0)], [time.perf_counter()]
+    worked = time.process_time()
     while len(times) < 6 or times[-1] - times[0] < MEASURED_SECONDS:
         backend.forward(batch)
         times.append(time.perf_counter())
+    undisturbed = time.process_time() - worked > 0.85 * threads * (times[-1] - times[0])
     backend.close()
     speed = blocks * block_bytes / float(np.quantile(np.diff(times), 0.25))  # other programs only ever slow a step down
-    record.write_text(repr(speed))
+    if undisturbed:
+        record.write_text(repr(speed))
     return speed

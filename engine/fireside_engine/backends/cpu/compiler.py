@@ -11,12 +11,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numba
+import numpy as np
 from llvmlite import binding
 
 from fireside_engine.backends.cpu import serve
 from fireside_engine.backends.cpu.kernels import Kernel
-from fireside_engine.backends.cpu.library import store, symbol
-from fireside_engine.backends.cpu.target import Target, host_target
+from fireside_engine.backends.cpu.kernels.check import SAMPLE_BYTES
+from fireside_engine.backends.cpu.library import SELF_CHECK, as_function, link, store, symbol
+from fireside_engine.backends.cpu.memory import address
+from fireside_engine.backends.cpu.target import Target, candidates
 from fireside_engine.backends.cpu.team import SERVE
 
 
@@ -41,7 +44,7 @@ def compile_kernel(kernel: Kernel, target: Target) -> binding.ModuleRef:
     """An optimised module with one symbol, which needs nothing from Numba or Python."""
     function, parameters = _entry(kernel)
     compiled = numba.cfunc(numba.void(*[numba.int64] * parameters), error_model="numpy", _nrt=False)(function)
-    module = binding.parse_assembly(compiled.inspect_llvm())
+    module = binding.parse_assembly(compiled.inspect_llvm().replace("noinline", "alwaysinline"))  # into its wrapper
     for each in [*module.functions, *module.global_variables]:
         if each.name == compiled.native_name:
             each.name = symbol(kernel)
@@ -54,11 +57,28 @@ def compile_kernel(kernel: Kernel, target: Target) -> binding.ModuleRef:
     return module
 
 
+def _run_self_check(target: Target, code: bytes) -> None:
+    linker = link(target, [code])
+    compare = as_function(linker.get_function_address(symbol(SELF_CHECK)), 3)
+    samples, differences = (
+        np.random.default_rng(0).integers(256, size=(999, SAMPLE_BYTES), dtype=np.uint8),
+        np.zeros(1, np.int64),
+    )
+    arguments = np.array([address(samples), address(differences)], np.int64)
+    for item in range(len(samples)):
+        compare(address(arguments), item, 0)
+    if differences[0]:
+        sys.exit(f"the {target.name} form disagrees with the portable one")
+
+
 def main() -> None:
-    folder, target = Path(sys.argv[1]), host_target()
+    folder, target = Path(sys.argv[1]), candidates()[0]
     for name, constants in ast.literal_eval(sys.stdin.read()):
         kernel = Kernel(name, constants)
-        store(folder, kernel, target.machine().emit_object(compile_kernel(kernel, target)))
+        code = target.machine().emit_object(compile_kernel(kernel, target))
+        if kernel == SELF_CHECK:
+            _run_self_check(target, code)
+        store(folder, kernel, code)
 
 
 if __name__ == "__main__":

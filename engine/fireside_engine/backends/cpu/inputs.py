@@ -50,9 +50,10 @@ class RowSet:
         if count != self.count[0]:
             size = round_up(-(-count // -(-count // GROUP)), TILE) if count else 1
             starts = range(0, count, size)
-            self.count[0], self.group_count[0] = count, len(starts)
+            self.count[0], self.group_count[0] = -1, len(starts)  # the count comes last, and vouches for the groups
             for index, start in enumerate(starts):
                 self.groups[index] = 0, start, min(size, count - start)
+            self.count[0] = count
 
 
 class Inputs:

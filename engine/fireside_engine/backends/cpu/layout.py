@@ -9,9 +9,10 @@ where a word is int32[16]. Each field keeps the number of bits that it has in th
 """
 
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from math import gcd
 
+from fireside_engine.backends.cpu.target import Dot
 from fireside_engine.files.quantisations import QUANTISATIONS, Quantisation
 
 PANEL = 16  # rows
@@ -57,11 +58,11 @@ class Field:
 
 @dataclass(frozen=True)
 class Record:
-    """A block of one token's activations: numbers, then int16 corrections, int16 sums, and a float32 scale.
+    """A block of one token's activations: numbers, then corrections, int16 sums, and a float32 scale.
 
-    Codes are unsigned, and `zero` means 0. Each pair of corrections is -zero times the activations that the two int16
-    halves of a lane meet in one `run` of columns, so a sum that starts from it ends as if the weights were signed.
-    Sums over each `summed` columns meet the minimums.
+    Weights are unpacked with `zero` added. A correction is four bytes: -zero times the activations of one `run` of
+    columns, summed as the products are, so a sum that starts from it ends as if the weights were signed. Sums over
+    each `summed` columns meet the minimums.
     """
 
     columns: int
@@ -93,7 +94,9 @@ class FloatLayout:
 
     name: str
     columns = 32
-    record = Record(32, 4)
+
+    def record(self, dot: Dot) -> Record:
+        return Record(self.columns, 4)
 
     @property
     def size(self) -> int:
@@ -124,20 +127,18 @@ class QuantisedLayout:
         self.codes = Field(self.high_entries.end, kind.bits, kind.columns)
         self.block_bytes = self.codes.end
 
-    @cached_property
-    def record(self) -> Record:
-        """Weights of up to 7 bits meet int8 activations. Two products of larger ones would overflow int16, so they
-        meet int16 activations, which are also more exact."""
+    def record(self, dot: Dot) -> Record:
         kind = self.kind
-        zero = -min(kind.levels) if kind.levels else kind.zero
-        largest = max(zero, max(kind.levels) if kind.levels else 2**kind.bits - 1 - zero)
-        if largest > 63:
-            return Record(kind.columns, 2)
-        run = kind.span
-        while (
-            run // 2 * largest * 127 >= 2**15
-        ):  # the true sum of a run must fit int16; wrapping on the way is harmless
-            run //= 2
+        levels = range(-128, 128) if kind.bits == 8 else kind.levels
+        zero = -min(levels) if levels else kind.zero
+        largest, run = max(zero, max(levels) if levels else 2**kind.bits - 1 - zero), kind.span
+        if dot == "signed fours" and levels:
+            zero = 0
+        if dot == "pairs":
+            if largest > 63:  # two products would overflow int16, so these meet int16 activations, which are more exact
+                return Record(kind.columns, 2)
+            while run // 2 * largest * 127 >= 2**15:  # a run's true sum must fit int16; wrapping on the way is harmless
+                run //= 2
         return Record(kind.columns, 1, zero, run, min(kind.span, kind.columns // 2) if self.has_offset else 0)
 
 

@@ -18,11 +18,13 @@ import platformdirs
 from llvmlite import binding
 
 from fireside_engine.backends.cpu.kernels import Kernel
-from fireside_engine.backends.cpu.target import host_target
+from fireside_engine.backends.cpu.kernels.check import compare
+from fireside_engine.backends.cpu.target import Target, candidates
 from fireside_engine.errors import ModelError
 from fireside_engine.requests import Progress
 
 MAX_COMPILERS = 4
+SELF_CHECK = compare.kernel()  # it is kept only once it has run and found no difference
 _PACKAGE = Path(__file__).parents[2]
 
 
@@ -33,11 +35,10 @@ def _sources_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources) + llvmlite.__version__.encode()).hexdigest()
 
 
-def cache_folder() -> Path:
+def cache_folder(target: Target) -> Path:
     home = os.environ.get("FIRESIDE_HOME")
     usual = Path(home).expanduser() / "cache" if home else platformdirs.user_cache_path("Fireside", appauthor=False)
-    target = host_target()
-    name = f"{target.triple}-{target.processor}-{_sources_digest()[:16]}"
+    name = f"{target.triple}-{target.name}-{_sources_digest()[:16]}"
     return Path(os.environ.get("FIRESIDE_KERNEL_CACHE") or usual / "kernels").absolute() / name
 
 
@@ -66,9 +67,34 @@ def _fetch(folder: Path, kernel: Kernel) -> bytes | None:
     return data[32:] if hashlib.sha256(data[32:]).digest() == data[:32] else None
 
 
-def _compile(folder: Path, kernels: list[Kernel], processes: int, report: Progress) -> None:
+def choose_target(report: Progress) -> Target:
+    """The best form that has passed its self-check here. That runs in the compiler, so even a crash is only a no."""
+    *better, last = candidates()
+    for target in better:
+        with suppress(ModelError):  # it is tried again at the next load, since the cause may have been a full disk
+            return _checked(target, report)
+    return _checked(last, report)
+
+
+def _checked(target: Target, report: Progress) -> Target:
+    if target.register and not _fetch(cache_folder(target), SELF_CHECK):
+        _compile(target, [SELF_CHECK], 1, lambda stage, fraction: report(stage, 0.0))
+    return target
+
+
+def _compile(target: Target, kernels: list[Kernel], processes: int, report: Progress) -> None:
+    folder = cache_folder(target)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ModelError(f"Compiled kernels cannot be kept in {folder}: {error.strerror}.") from error
     # Numba's own optimiser would only do twice what the compiler does after it.
     environment = os.environ | {"NUMBA_OPT": "0", "NUMBA_DISABLE_JIT": "0", "OPENBLAS_NUM_THREADS": "1"}
+    environment |= {
+        "FIRESIDE_CPU": target.name,
+        "NUMBA_CPU_NAME": target.processor,
+        "NUMBA_CPU_FEATURES": target.features,
+    }
     environment["PYTHONPATH"] = os.pathsep.join([str(_PACKAGE.parent), *filter(None, sys.path)])
     with ExitStack() as stack:
         log, children = stack.enter_context(tempfile.TemporaryFile()), []
@@ -92,9 +118,22 @@ def _compile(folder: Path, kernels: list[Kernel], processes: int, report: Progre
         if any(child.returncode for child in children):
             log.seek(0)
             lines = log.read().decode(errors="replace").strip().splitlines() or ["the compiler was stopped"]
-            error = ModelError(f"The kernels for this processor could not be compiled: {lines[-1]}")
-            error.add_note("\n".join(lines[-60:]))
-            raise error
+            failure = ModelError(f"The kernels for this processor could not be compiled: {lines[-1]}")
+            failure.add_note("\n".join(lines[-60:]))
+            raise failure
+
+
+def link(target: Target, codes: Iterable[bytes]) -> binding.ExecutionEngine:
+    linker = binding.create_mcjit_compiler(binding.parse_assembly(""), target.machine())
+    for code in codes:
+        linker.add_object_file(binding.ObjectFileRef.from_data(code))
+    linker.finalize_object()
+    return linker
+
+
+def as_function(address: int, parameters: int) -> Callable[..., None]:
+    """Calling it releases the GIL."""
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * parameters)(address)
 
 
 class Library:
@@ -104,26 +143,19 @@ class Library:
     linker finds in the libraries that every process has loaded.
     """
 
-    def __init__(self, kernels: Iterable[Kernel], processes: int, report: Progress) -> None:
-        folder = cache_folder()
+    def __init__(self, target: Target, kernels: Iterable[Kernel], processes: int, report: Progress) -> None:
+        folder = cache_folder(target)
         found = {kernel: _fetch(folder, kernel) for kernel in kernels}
         if missing := [kernel for kernel, code in found.items() if code is None]:
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise ModelError(f"Compiled kernels cannot be kept in {folder}: {error.strerror}.") from error
-            _compile(folder, missing, min(processes, MAX_COMPILERS, -(-len(missing) // 4)), report)
-        self._linker = binding.create_mcjit_compiler(binding.parse_assembly(""), host_target().machine())
-        for kernel, code in found.items():
-            if not (code := code or _fetch(folder, kernel)):
-                raise ModelError(f"The compiled kernels in {folder} were removed while they were loading.")
-            self._linker.add_object_file(binding.ObjectFileRef.from_data(code))
-        self._linker.finalize_object()
+            _compile(target, missing, min(processes, MAX_COMPILERS, -(-len(missing) // 4)), report)
+        codes = [code or _fetch(folder, kernel) or b"" for kernel, code in found.items()]
+        if not all(codes):
+            raise ModelError(f"The compiled kernels in {folder} were removed while they were loading.")
+        self._linker = link(target, codes)
         self._addresses = {kernel: self._linker.get_function_address(symbol(kernel)) for kernel in found}
 
     def address(self, kernel: Kernel) -> int:
         return int(self._addresses[kernel])
 
     def function(self, kernel: Kernel, parameters: int) -> Callable[..., None]:
-        """Calling it releases the GIL."""
-        return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * parameters)(self.address(kernel))
+        return as_function(self.address(kernel), parameters)

@@ -18,17 +18,20 @@ from fireside_engine.backends.cpu.layout import GROUP, TILE, Record, layout_of
 from fireside_engine.backends.cpu.memory import round_up
 from fireside_engine.backends.cpu.packing import WeightStore
 from fireside_engine.backends.cpu.program import Buffer, Task, View, leaves
+from fireside_engine.backends.cpu.target import Dot
 from fireside_engine.files.shards import ModelFiles
 from fireside_engine.ops import Floats, Graph, Op, Projection, Weight
 
 
 class Plan:
-    def __init__(self, graph: Graph, files: ModelFiles, inputs: Inputs, pools: Sequence[NDArray[Any]]) -> None:
+    def __init__(
+        self, graph: Graph, files: ModelFiles, inputs: Inputs, pools: Sequence[NDArray[Any]], dot: Dot
+    ) -> None:
         """`pools` are [page or slot, number]."""
         self.tasks: list[Task] = []
         self.weights = WeightStore()
         self.scratch_bytes = products.SCRATCH  # for each thread
-        self._graph, self._files, self._inputs, self._pools = graph, files, inputs, pools
+        self._graph, self._files, self._inputs, self._pools, self._dot = graph, files, inputs, pools, dot
         self._results: dict[tuple[Op, RowSet], View] = {}
         self._records: dict[tuple[View, RowSet, Record], Buffer] = {}
         self._remembered: dict[Op, Buffer] = {}
@@ -138,7 +141,7 @@ class Plan:
         """One matrix, or gate and up with the `kind` of activation. With `order`, row i is row order[i] of x."""
         placed, matrices = self.weights.place(*(each.matrix for each in projections)), []
         for panels, projection in zip(placed, projections, strict=True):
-            weight, record = projection.matrix, layout_of(projection.matrix.type).record
+            weight, record = projection.matrix, layout_of(projection.matrix.type).record(self._dot)
             if (x, row_set, record) not in self._records:
                 size = (panels.blocks * row_set.capacity + TILE) * record.bytes
                 records = self._records[x, row_set, record] = Buffer(size)

@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 
 from fireside_engine.backends.cpu import simd
 from fireside_engine.backends.cpu.simd import Pointer, Value, i32, i64
-from fireside_engine.backends.cpu.target import host_target
+from fireside_engine.backends.cpu.target import candidates
 from fireside_engine.backends.cpu.team import (
     ACQUIRE,
     ASLEEP,
@@ -45,10 +45,13 @@ jit = numba.njit(nogil=True, error_model="numpy", _nrt=False, no_cpython_wrapper
 
 
 def staged(function: Callable[..., Value | None]) -> Any:
-    """Make a function over the vector layer callable from Numba code. It takes and returns int64."""
+    """Make a function over the vector layer callable from Numba code. It takes and returns int64.
+
+    The compiler's environment names its one candidate form.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
-        with simd.staging(builder, host_target()):
+        with simd.staging(candidates()[0], builder):
             result = function(*(Value(builder.extract_value(packed[0], at)) for at in range(len(signature.args[0]))))
         return result.raw if result is not None and result.element == i64 else i64(0)
 
@@ -106,7 +109,8 @@ def advance(team: int, me: int, phase: int) -> None:
             for turn in range(1, threads + 1):
                 member = (me + turn) % threads
                 start, end = count * member // threads, count * (member + 1) // threads
-                swap(fields(team, member), CURSOR, (phase << ITEM_BITS | start) << ITEM_BITS | end)
+                if start < end:  # a phase cannot end before its last range is out, but an empty one could come too late
+                    swap(fields(team, member), CURSOR, (phase << ITEM_BITS | start) << ITEM_BITS | end)
             for member in range(threads):
                 wake(team, member)
             return

@@ -24,8 +24,9 @@ _staging: ContextVar[tuple[ir.IRBuilder, Target]] = ContextVar("staging")
 
 
 @contextmanager
-def staging(builder: ir.IRBuilder, target: Target) -> Iterator[None]:
-    token = _staging.set((builder, target))
+def staging(form: Target, builder: ir.IRBuilder | None = None) -> Iterator[None]:
+    """Without a builder, the code that is being emitted goes on in another form."""
+    token = _staging.set((builder or _builder(), form))
     try:
         yield
     finally:
@@ -36,7 +37,7 @@ def _builder() -> ir.IRBuilder:
     return _staging.get()[0]
 
 
-def _target() -> Target:
+def target() -> Target:
     return _staging.get()[1]
 
 
@@ -68,6 +69,10 @@ class Value:
         self.raw = raw
         self.lanes: int = getattr(raw.type, "count", 0)
         self.element = raw.type.element if self.lanes else raw.type
+
+    @property
+    def bits(self) -> int:
+        return self.lanes * _bits(self.element)
 
     __add__ = __radd__ = _operator("add", "fadd")
     __mul__ = __rmul__ = _operator("mul", "fmul")
@@ -109,7 +114,7 @@ class Value:
 
     def view(self, element: Element) -> "Value":
         """The same bits as another type."""
-        lanes = self.lanes * _bits(self.element) // _bits(element)
+        lanes = self.bits // _bits(element)
         return Value(_builder().bitcast(self.raw, ir.VectorType(element, lanes) if lanes else element))
 
     def to(self, element: Element, signed: bool = True) -> "Value":
@@ -279,22 +284,31 @@ def publish(cell: Pointer, value: Value) -> None:
 
 
 def pause() -> None:
-    if _target().x86:
+    if target().x86:
         _call("llvm.x86.sse2.pause", void)
-    elif _target().triple.startswith(("aarch64", "arm64")):
+    elif target().triple.startswith(("aarch64", "arm64")):
         _call("llvm.aarch64.isb", void, i32(15))
 
 
-# Instructions: an AVX2 form, and a portable one with the same meaning
+# Instructions: a form for each instruction set, and a portable one with the same meaning
 
 
 def _by_register(operation: Callable[..., Value], *vectors: Value) -> Value:
-    """Apply a 256-bit instruction to each register of wider vectors."""
-    if vectors[0].lanes * _bits(vectors[0].element) == 256:
+    """Apply an instruction to each register of wider vectors."""
+    if vectors[0].bits <= target().register:
         return operation(*vectors)
     halves = zip(*(vector.split(vector.lanes // 2) for vector in vectors), strict=True)
     low, high = (_by_register(operation, *half) for half in halves)
     return low.pick(range(2 * low.lanes), high)
+
+
+def _instruction(names: dict[int, str], element: Element, *vectors: Value) -> Value:
+    """LLVM's intrinsic for the width of the register, which gives lanes of `element`."""
+
+    def emit(*parts: Value) -> Value:
+        return _call(f"llvm.{names[parts[0].bits]}", ir.VectorType(element, parts[0].bits // _bits(element)), *parts)
+
+    return _by_register(emit, *vectors)
 
 
 def _empty_asm(returns: Any, constraints: str, *raw: ir.Value) -> Value:
@@ -304,7 +318,10 @@ def _empty_asm(returns: Any, constraints: str, *raw: ir.Value) -> Value:
 
 def pin(value: Value) -> Value:
     """Fix a value in registers, here and now. Otherwise LLVM regroups chains of adds or hoists loads, and spills."""
-    return _by_register(lambda part: _empty_asm(part.raw.type, "=x,0", part.raw), value) if _target().avx2 else value
+    if not target().register:
+        return value
+    constraints = {128: "=w,0", 256: "=x,0", 512: "=v,0"}[target().register]
+    return _by_register(lambda part: _empty_asm(part.raw.type, constraints, part.raw), value)
 
 
 def fence() -> None:
@@ -312,33 +329,46 @@ def fence() -> None:
     _empty_asm(void, "~{memory}")
 
 
-def _pair_sums(left: Value, right: Value) -> Value:
-    products = left * right
-    return products.pick(range(0, products.lanes, 2)) + products.pick(range(1, products.lanes, 2))
+def _sum_pairs(values: Value) -> Value:
+    return values.pick(range(0, values.lanes, 2)) + values.pick(range(1, values.lanes, 2))
 
 
-def dot_bytes(unsigned: Value, signed: Value) -> Value:
-    """int16 lane i = unsigned[2i] * signed[2i] + unsigned[2i + 1] * signed[2i + 1], which must not overflow."""
-    unsigned, signed = unsigned.view(i8), signed.view(i8)
-    if _target().avx2:
-        return _by_register(partial(_call, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(i16, 16)), unsigned, signed)
-    return _pair_sums(unsigned.to(i16, signed=False), signed.to(i16))
+def dot_bytes(weights: Value, signed: Value, total: Value | None = None) -> Value:
+    """Multiply bytes, and add neighbouring products to `total`, in the way that Target.dot names.
+
+    Two products must not overflow int16 where they are summed in pairs.
+    """
+    weights, signed, form = weights.view(i8), signed.view(i8), target()
+    if form.register and form.dot != "pairs":
+        start = constant(i32, 0, weights.lanes // 4) if total is None else total.view(i32)
+        if not form.x86:
+            return _instruction({128: "aarch64.neon.sdot.v4i32.v16i8"}, i32, start, weights, signed)
+        names = {size: f"x86.avx512.vpdpbusd.{size}" for size in (256, 512)}
+        return _instruction(names, i32, start, weights.view(i32), signed.view(i32))
+    if form.register:
+        sums = _instruction({256: "x86.avx2.pmadd.ub.sw"}, i16, weights, signed)
+    else:
+        products = weights.to(i16, signed=form.dot == "signed fours") * signed.to(i16)
+        sums = _sum_pairs(products) if form.dot == "pairs" else _sum_pairs(_sum_pairs(products.to(i32)))
+    return sums if total is None else sums + total.view(sums.element)
 
 
-def dot_shorts(left: Value, right: Value) -> Value:
-    """int32 lane i = left[2i] * right[2i] + left[2i + 1] * right[2i + 1]."""
+def dot_shorts(left: Value, right: Value, total: Value | None = None) -> Value:
+    """int32 lane i = total[i] + left[2i] * right[2i] + left[2i + 1] * right[2i + 1]."""
     left, right = left.view(i16), right.view(i16)
-    if _target().avx2:
-        return _by_register(partial(_call, "llvm.x86.avx2.pmadd.wd", ir.VectorType(i32, 8)), left, right)
-    return _pair_sums(left.to(i32), right.to(i32))
+    if target().register and target().x86:
+        sums = _instruction({256: "x86.avx2.pmadd.wd", 512: "x86.avx512.pmaddw.d.512"}, i32, left, right)
+    else:
+        sums = _sum_pairs(left.to(i32) * right.to(i32))
+    return sums if total is None else sums + total
 
 
 def look_up(entries: Sequence[int], codes: Value) -> Value:
     """Replace every byte, which is below 16, by its entry."""
     indices = codes.view(i8)
-    if _target().avx2:
-        shuffle = partial(_call, "llvm.x86.avx2.pshuf.b", ir.VectorType(i8, 32), constant(i8, [*entries, *entries]))
-        return _by_register(shuffle, indices).view(codes.element)
+    if target().register:
+        names = {128: "aarch64.neon.tbl1.v16i8", 256: "x86.avx2.pshuf.b", 512: "x86.avx512.pshuf.b.512"}
+        return _instruction(names, i8, constant(i8, [*entries] * (indices.lanes // 16)), indices).view(codes.element)
     found = constant(i8, entries[0], indices.lanes)
     for index in range(1, 16):
         found = select(indices.equals(index), constant(i8, entries[index], indices.lanes), found)
@@ -347,7 +377,7 @@ def look_up(entries: Sequence[int], codes: Value) -> Value:
 
 def _has_float_extensions() -> bool:
     """Fused multiply-add and float16 are missing only on old x86."""
-    return _target().avx2 or not _target().x86
+    return bool(target().register) or not target().x86
 
 
 def _on_floats(name: str, first: Value, *rest: Any) -> Value:
@@ -358,8 +388,12 @@ def _on_floats(name: str, first: Value, *rest: Any) -> Value:
 absolute, sqrt = partial(_on_floats, "fabs"), partial(_on_floats, "sqrt")
 
 
-def fma(left: Value, right: Any, added: Any) -> Value:
-    return _on_floats("fma", left, right, added) if _has_float_extensions() else left * right + added
+def fma(left: Value, right: Any, added: Any = None) -> Value:
+    """left * right + added, for integers too."""
+    if added is None:
+        return left * right
+    fused = left.element == f32 and _has_float_extensions()
+    return _on_floats("fma", left, right, added) if fused else left * right + added
 
 
 def from_half(halves: Value) -> Value:

@@ -1,37 +1,62 @@
-"""The kind of processor that kernels are compiled for."""
+"""The forms of the vector layer, and which of them this processor can run."""
 
 import os
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from llvmlite import binding
+
+# How bytes are multiplied: summed in pairs into int16, or in fours into int32, with unsigned or signed weights.
+Dot = Literal["pairs", "unsigned fours", "signed fours"]
 
 
 @dataclass(frozen=True)
 class Target:
-    triple: str
-    processor: str  # LLVM's name for the baseline
+    name: str
+    dot: Dot
+    register: int = 0  # bits; 0 is the portable form, which leaves instructions to LLVM
+    processor: str = "generic"  # LLVM's names for the baseline, and for what comes on top of it
+    features: str = ""
+    needs: tuple[str, ...] = ()
+    triple: str = binding.get_process_triple()
 
     @property
     def x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
     @property
-    def avx2(self) -> bool:
-        """Whether the vector layer has its AVX2 form, or else the portable one."""
-        return self.processor == "x86-64-v3"
+    def portable(self) -> "Target":
+        """The same arithmetic and layouts in portable code."""
+        return Target(f"portable-{self.name}", self.dot, triple=self.triple)
 
     def machine(self) -> binding.TargetMachine:
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
         binding.initialize_native_asmparser()
-        target = binding.Target.from_triple(self.triple)
-        return target.create_target_machine(self.processor, opt=3, reloc="static" if self.x86 else "default", jit=True)
+        target, reloc = binding.Target.from_triple(self.triple), "static" if self.x86 else "default"
+        return target.create_target_machine(self.processor, self.features, opt=3, reloc=reloc, jit=True)
 
 
-def host_target() -> Target:
-    """FIRESIDE_CPU=portable chooses the form that any processor runs."""
-    features = binding.get_host_cpu_features()
-    modern = all(features.get(name) for name in ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"))
-    triple = binding.get_process_triple()
-    best = "x86-64-v3" if modern else "apple-m1" if triple.startswith(("arm64-apple", "aarch64-apple")) else "generic"
-    return Target(triple, "generic" if os.environ.get("FIRESIDE_CPU") == "portable" else best)
+_V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+FAST_FORMS = (  # the best first
+    Target("avx512-vnni", "unsigned fours", 512, "x86-64-v4", "+avx512vnni", (*_V4, "avx512vnni")),
+    Target("avx-vnni", "unsigned fours", 256, "x86-64-v3", "+avxvnni", (*_V3, "avxvnni")),
+    Target("avx2", "pairs", 256, "x86-64-v3", "", _V3),
+    Target("arm-dot", "signed fours", 128, "generic", "+dotprod", ("dotprod",)),
+)
+PORTABLE = replace(FAST_FORMS[2].portable, name="portable")
+FORMS = {form.name: form for form in (*FAST_FORMS, PORTABLE, *(form.portable for form in FAST_FORMS))}
+
+
+def candidates() -> list[Target]:
+    """The forms to try, best first. FIRESIDE_CPU names one, such as "avx2" or "portable"."""
+    if name := os.environ.get("FIRESIDE_CPU"):
+        if name not in FORMS:
+            raise ValueError(f"FIRESIDE_CPU must be one of {', '.join(FORMS)}, not {name!r}.")
+        return [FORMS[name]]
+    features = {"dotprod": "apple" in PORTABLE.triple and not PORTABLE.x86}  # all of Apple's processors have it
+    with suppress(RuntimeError):  # LLVM cannot list the features on every system
+        features |= {name: True for name, present in binding.get_host_cpu_features().items() if present}
+    return [form for form in FAST_FORMS if all(map(features.get, form.needs))] + [PORTABLE]

@@ -30,6 +30,7 @@ class Team:
 
     def __init__(self, library: Library, program: NDArray[np.int64], threads: int, scratch_bytes: int) -> None:
         self.threads = threads
+        self._running = running = threading.RLock()
         self._serve = library.function(SERVE, 2)
         self._shared = allocate(MEMBERS + MEMBER * threads, np.int64)
         self._address = address(self._shared)
@@ -51,7 +52,9 @@ class Team:
             worker.start()
 
         def dismiss(shared: NDArray[np.int64], *in_use: object) -> None:
-            library.function(SERVE, 2)(address(shared), DISMISS)
+            shared[STOP] = 1
+            with running:  # at exit, a daemon thread may be in the middle of a step
+                library.function(SERVE, 2)(address(shared), DISMISS)
             for worker in workers:
                 worker.join()
             for lock in locks:
@@ -62,7 +65,10 @@ class Team:
 
     def run(self) -> bool:
         """Run the whole program. False if it was interrupted."""
-        self._serve(self._address, STEP)
+        with self._running:
+            if self._shared[QUIT]:
+                return False
+            self._serve(self._address, STEP)
         return bool(self._shared[STATE] == FINISHED)
 
     def interrupt(self, stop: bool) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
-from operator import mul
 from typing import NamedTuple
 
 from fireside_engine.backends.cpu.functions import activate, nearest
@@ -28,6 +27,7 @@ from fireside_engine.backends.cpu.simd import (
     loop,
     maximum,
     pin,
+    target,
 )
 
 AHEAD = 1536  # bytes between a prefetch and its use
@@ -54,34 +54,35 @@ def quantise(
         _write_record(form, records + (block * total + work.item) * form.bytes, row + block * form.columns)
 
 
-def _write_record(form: Record, target: Pointer, source: Pointer) -> None:
+def _write_record(form: Record, record: Pointer, source: Pointer) -> None:
     if form.size == 4:
-        target.store(source.load(form.columns))
+        record.store(source.load(form.columns))
         return
     starts = range(0, form.columns, 32)
     # As integers, the bits of a NaN are larger than those of any number, so that it reaches the scale.
     sizes = reduce(maximum, (absolute((source + at).load(32)).view(i32) for at in starts))
     scale = sizes.fold(maximum).view(f32) / (127.0 if form.size == 1 else 32767.0)
     inverse = 1.0 / maximum(scale, 1e-30)
-    (target + form.scale_at).store(scale)
+    (record + form.scale_at).store(scale)
     for at in starts:
         whole = nearest((source + at).load(32) * inverse)
         if form.size == 2:  # the even bytes of a word of weights are unpacked together, and then the odd ones
-            (target + 2 * at).store(
+            (record + 2 * at).store(
                 whole.to(i16).pick(four + lane for four in range(0, 32, 4) for lane in (0, 2, 1, 3))
             )
             continue
-        (target + at).store(whole.to(i8))
-        pairs = dot_bytes(constant(i8, 1, 32), whole.to(i8))
-        for run, piece in enumerate(pairs.split(form.run // 2) if form.zero else (), at // form.run):
-            (target + form.corrections_at + 4 * run).store(piece.fold(lanes=2) * -form.zero)
-        for index, piece in enumerate(pairs.split(form.summed // 2) if form.summed else ()):
-            (target + form.sums_at + 2 * (at // form.summed + index)).store(piece.fold())
+        (record + at).store(whole.to(i8))
+        sums = dot_bytes(constant(i8, 1, 32), whole.to(i8))
+        lane = sums.lanes // 8  # how many of them make four bytes
+        for run, piece in enumerate(sums.split(form.run // 4 * lane) if form.zero else (), at // form.run):
+            (record + form.corrections_at + 4 * run).store(piece.fold(lanes=lane) * -form.zero)
+        for index, piece in enumerate(sums.split(form.summed // 4 * lane) if form.summed else ()):
+            (record + form.sums_at + 2 * (at // form.summed + index)).store(piece.fold().to(i16))
 
 
 def _unpack(layout: Layout, address: Pointer, scratch: Pointer) -> Iterator[Value]:
     """The vectors of one block, in the order in which `_accumulate` takes them."""
-    record, lines = layout.record, -(-layout.block_bytes // 64)
+    record, lines = layout.record(target().dot), -(-layout.block_bytes // 64)
 
     def prefetch(column: int, step: int) -> None:  # each line once, at an even pace
         for line in range(column * lines // layout.columns, (column + step) * lines // layout.columns):
@@ -98,7 +99,12 @@ def _unpack(layout: Layout, address: Pointer, scratch: Pointer) -> Iterator[Valu
         yield from (levels.view(i16) << 8 >> 8, levels.view(i16) >> 8) if record.size == 2 else (levels,)
         if end % record.run == 0:
             span = (end - 1) // layout.kind.span
-            yield block.factor() * block.float_scale(span) if record.size == 2 else block.scale(span)
+            if record.size == 2:
+                yield block.factor() * block.whole_scale(span).to(f32)
+            elif target().dot == "pairs":
+                yield block.scale(span)
+            elif layout.spans > 1:
+                yield block.whole_scale(span)
     if record.size == 1:
         yield block.factor()
     if layout.has_offset:
@@ -114,14 +120,8 @@ def _accumulate(form: Record, vectors: Iterator[Value], records: Pointer, sums: 
 
     def step(totals: list[Value], multiply: Callable[..., Value], operand: Callable[[int], Value]) -> list[Value]:
         """totals[token] += the next vector times the token's operand. An empty list stands for zeros."""
-        vector, results = next(vectors), []
-        for token in range(tokens):
-            if totals and multiply is mul:
-                results.append(pin(fma(vector, operand(token), totals[token])))
-            else:
-                term = multiply(vector, operand(token))
-                results.append(pin(term + totals[token] if totals else term))
-        return results
+        vector = next(vectors)
+        return [pin(multiply(vector, operand(token), totals[token] if totals else None)) for token in range(tokens)]
 
     def dot(totals: list[Value], multiply: Callable[..., Value], start: int, stop: int) -> list[Value]:
         for at in range(start, stop, 4):
@@ -129,20 +129,23 @@ def _accumulate(form: Record, vectors: Iterator[Value], records: Pointer, sums: 
         return totals
 
     def scale(totals: list[Value], integers: list[Value]) -> list[Value]:
-        return step(totals, mul, lambda token: integers[token].to(f32))
+        return step(totals, fma, lambda token: integers[token].to(f32))
 
     results: list[Value] = []
     if form.size == 4:
-        for at in range(0, form.bytes, 4):
-            results = step(results, mul, lambda token, at=at: word(token, at).view(f32))  # type: ignore[misc]
+        results = dot([], lambda vector, number, total: fma(vector, number.view(f32), total), 0, form.bytes)
     elif form.size == 2:
         for start in range(0, 2 * form.columns, 2 * form.run):
             results = scale(results, dot([], dot_shorts, start, start + 2 * form.run))
     else:
         wide: list[Value] = []
         for run, start in enumerate(range(0, form.columns, form.run)):
-            first = [word(token, form.corrections_at + 4 * run).view(i16) for token in range(tokens) if form.zero]
-            wide = step(wide, dot_shorts, dot(first, dot_bytes, start, start + form.run).__getitem__)
+            first = [word(token, form.corrections_at + 4 * run) for token in range(tokens) if form.zero]
+            narrow = dot(first, dot_bytes, start, start + form.run)
+            if target().dot == "pairs":
+                wide = step(wide, dot_shorts, narrow.__getitem__)
+            else:
+                wide = step(wide, fma, narrow.__getitem__) if form.run < form.columns else narrow
         results = scale([], wide)
         if form.summed:
             results = scale(results, dot([], dot_shorts, form.sums_at, form.scale_at))
@@ -166,9 +169,9 @@ def product(
 ) -> None:
     """sums[tokens, 16] = a panel times records[blocks, tokens]. The last tile may run past `tokens`."""
     layout = layout_of(kind)
-    form = layout.record
+    form = layout.record(target().dot)
     for token in loop(tokens + (TILE - 1)):
-        (sums + token * PANEL).store(constant(f32, 0.0, PANEL))
+        (sums + token * PANEL).store(pin(constant(f32, 0.0, PANEL)))  # pinned, or it becomes a call of memset
     with either(tokens.equals(1)) as (single, several):
         with single:  # memory sets the pace: unpack straight into the multiplications
             for block in loop(blocks):

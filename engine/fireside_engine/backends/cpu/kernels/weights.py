@@ -23,6 +23,7 @@ from fireside_engine.backends.cpu.simd import (
     loop,
     select,
     table,
+    target,
 )
 from fireside_engine.files.quantisations import bits
 
@@ -98,6 +99,7 @@ class PackedBlock:
 
     def __init__(self, layout: QuantisedLayout, block: Pointer, scratch: Pointer) -> None:
         self.layout, self.kind, self.block, self.scratch = layout, layout.kind, block, scratch
+        self.zero = layout.record(target().dot).zero
         self._scales: dict[int, Value] = {}
 
     def _four(self, field: Field, index: int, to: int = 0) -> Value:
@@ -129,21 +131,23 @@ class PackedBlock:
         """Twice in each lane."""
         return self._pair(span, span) * self.kind.scale_line[0] + self.kind.scale_line[1]
 
-    def float_scale(self, span: int) -> Value:
-        return (self.scale(span).view(i32) >> 16).to(f32)
+    def whole_scale(self, span: int) -> Value:
+        return self.scale(span).view(i32) >> 16
 
     def minimums(self, first: int, second: int) -> Value:
         return self._pair(self.layout.spans + first, self.layout.spans + second)
 
     def levels(self) -> Iterator[Value]:
-        """For each four columns, bytes that are the level plus the record's zero; signed if that is int16."""
+        """For each four columns, bytes that are the level plus the record's zero; signed if that is 0."""
         layout = self.layout
         codes = (
             self._grid_codes()
             if self.kind.entry_bits
             else (self._four(layout.codes, index) for index in range(layout.columns // 4))
         )
-        entries = [level + layout.record.zero for level in self.kind.levels]
+        if self.kind.bits == 8 and self.zero:
+            return ((code.view(i8) ^ -128).view(i32) for code in codes)
+        entries = [level + self.zero for level in self.kind.levels]
         return (look_up(entries, code) if entries else code for code in codes)
 
     def _grid_codes(self) -> Iterator[Value]:
@@ -178,13 +182,13 @@ def float_column(layout: FloatLayout, at: Pointer, lanes: int = PANEL) -> Value:
 
 
 @kernel
-def embed(work: Work, target: Rows, rows: Integers, panels: Bytes, stride: Value, blocks: Value, *, kind: str) -> None:
+def embed(work: Work, result: Rows, rows: Integers, panels: Bytes, stride: Value, blocks: Value, *, kind: str) -> None:
     """A row of a matrix, read from its panel, so that tied embeddings exist only once."""
     layout, token = layout_of(kind), rows[work.item * ROW + TOKEN]
     panel, row = panels + token // PANEL * stride, token % PANEL
     if isinstance(layout, FloatLayout):
         for column in loop(blocks * layout.columns):
-            target[work.item][column] = float_column(layout, panel + column * (PANEL * layout.size)).lane(row)
+            result[work.item][column] = float_column(layout, panel + column * (PANEL * layout.size)).lane(row)
         return
     for index in loop(blocks):
         block = PackedBlock(layout, panel + index * layout.block_bytes, work.scratch)
@@ -195,8 +199,8 @@ def embed(work: Work, target: Rows, rows: Integers, panels: Bytes, stride: Value
         for number in range(layout.spans):
             first = number * span
             fours = [levels.view(i32)[at // 4 * PANEL + row] for at in range(first, first + span, 4)]
-            values = (from_lanes(fours).view(i8).to(i32) - layout.record.zero).to(f32)
-            values *= (block.factor() * block.float_scale(number)).lane(row)
+            values = (from_lanes(fours).view(i8).to(i32, signed=not block.zero) - block.zero).to(f32)
+            values *= (block.factor() * block.whole_scale(number).to(f32)).lane(row)
             if layout.has_offset:
                 values += (block.offset() * (block.minimums(number, number).view(i32) >> 16).to(f32)).lane(row)
-            (target[work.item] + index * layout.columns + first).store(values)
+            (result[work.item] + index * layout.columns + first).store(values)
