@@ -7,6 +7,7 @@ import runpy
 import sys
 import traceback
 from collections.abc import MutableMapping
+from pathlib import Path
 
 # Those that `-P -m MODULE` runs, as Python would.
 MODULES = ("fireside_engine.backends.cpu.compiler", "fireside_engine.text.renderer", "selftest")
@@ -23,6 +24,13 @@ def restore(environment: MutableMapping[str, str]) -> None:
         environment.pop(name, None)
 
 
+def _run(module: str) -> None:
+    if module.endswith(".renderer"):  # as a file, since importing the engine around it would delay every first reply
+        runpy.run_path(str(Path(__file__).parent.joinpath(*module.split("."))) + ".py", run_name="__main__")
+    else:
+        runpy.run_module(module, run_name="__main__")
+
+
 def main() -> int:
     restore(os.environ)
     # PyInstaller has loaded Qt, whose hook for `__feature__` inspects every module that is imported, and trips on some.
@@ -35,7 +43,7 @@ def main() -> int:
         case ["-P", "-m", module, *arguments] if module in MODULES:
             sys.argv[1:] = arguments
             try:
-                runpy.run_module(module, run_name="__main__")
+                _run(module)
             except Exception:  # PyInstaller would add a last line of its own, or on Windows wait in a dialog
                 traceback.print_exc()
                 return 1
