@@ -26,8 +26,8 @@ def choose(logits: Floats, history: NDArray[np.int32], sampling: Sampling, seed:
         return Choice(token, math.nan, ())
     best = top(logits, alternatives)
     peak = logits[best[0]]
-    near = logits[logits > peak - 24] - peak  # the rest adds less than float32 can show
-    total = float(peak) + math.log(np.exp(near).sum())
+    gaps = logits - peak
+    total = float(peak) + math.log(np.exp(gaps, out=gaps).sum())
     listed = tuple(zip(best.tolist(), (logits[best].astype(float) - total).tolist(), strict=True))
     return Choice(token, float(logits[token]) - total, listed)
 

@@ -9,7 +9,7 @@ reordered, which is what makes results independent of batch size and threads.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from llvmlite import ir
@@ -89,7 +89,7 @@ class Value:
 
     def pair(self, other: Any) -> tuple["Value", "Value"]:
         """Both in one shape: a Python number or a scalar is repeated for each lane."""
-        other = other if isinstance(other, Value) else constant(self.element, other)
+        other = other if isinstance(other, Value) else constant(self.element, other, self.lanes)
         lanes = self.lanes or other.lanes
         return self.splat(lanes), other.splat(lanes)
 
@@ -102,9 +102,8 @@ class Value:
 
     def pick(self, lanes: Iterable[int], second: "Value | None" = None) -> "Value":
         """The given lanes, counted through this vector and then through `second`."""
-        mask = list(lanes)
         other = self if second is None else second
-        return Value(_builder().shuffle_vector(self.raw, other.raw, ir.VectorType(i32, len(mask))(mask)))
+        return Value(_builder().shuffle_vector(self.raw, other.raw, _constant_vector(i32, tuple(lanes))))
 
     def lane(self, index: "int | Value") -> "Value":
         return Value(_builder().extract_element(self.raw, _raw(index)))
@@ -174,10 +173,16 @@ def _call(name: str, returns: Any, *arguments: Any) -> Value:
     return Value(_builder().call(module.globals.get(name) or ir.Function(module, kind, name), raw))
 
 
+@cache
+def _constant_vector(element: Element, numbers: tuple[float, ...]) -> ir.Constant:
+    """Making and printing these would otherwise be half of the time to compile."""
+    return ir.VectorType(element, len(numbers))(list(numbers))
+
+
 def constant(element: Element, number: float | Sequence[int] = 0, lanes: int = 0) -> Value:
     if isinstance(number, Sequence):
-        return Value(ir.VectorType(element, len(number))(list(number)))
-    return Value(ir.VectorType(element, lanes)([number] * lanes) if lanes else element(number))
+        return Value(_constant_vector(element, tuple(number)))
+    return Value(_constant_vector(element, (number,) * lanes) if lanes else element(number))
 
 
 def from_lanes(scalars: Sequence[Value]) -> Value:

@@ -27,7 +27,7 @@ from fireside_engine.backends.cpu.simd import (
 )
 from fireside_engine.files.quantisations import bits
 
-UNPACK_SCRATCH = 4096  # bytes
+UNPACK_SCRATCH = 8192  # bytes
 
 
 @kernel
@@ -162,13 +162,19 @@ class PackedBlock:
                 (self.scratch + (2 * index + 1) * WORD).store(low >> 8 & 255 | high & -256)  # of bytes 1 and 3
             fence()
 
-        def number(entry: int, row: int) -> Value:
+        def number(four: Value, byte: int, row: int) -> Value:
             if layout.high_entries.bits:
-                return self.scratch.view(i16)[(entry // 4 * 2 + entry % 2) * 2 * PANEL + 2 * row + entry % 4 // 2]
-            return self.block[layout.entries.at + entry // 4 * WORD + 4 * row + entry % 4]
+                return (self.scratch + (four * 2 + byte % 2) * WORD).view(i16)[2 * row + byte // 2]
+            return (self.block + layout.entries.at + four * WORD)[4 * row + byte]
 
+        gathered = self.scratch + UNPACK_SCRATCH // 2
+        for four in loop(layout.entries.count // 4):
+            for byte in range(4):
+                rows = [entries[number(four, byte, row).to(i64, signed=False)] for row in range(PANEL)]
+                (gathered + (four * 4 + byte) * WORD).store(from_lanes(rows))
+        fence()
         for entry in range(layout.entries.count):
-            found = from_lanes([entries[number(entry, row).to(i64, signed=False)] for row in range(PANEL)])
+            found = _word(gathered + entry * WORD)
             halves = [found, found >> 4] if layout.entry_columns == 8 else [found]
             for index, half in enumerate(halves, entry * len(halves)):
                 yield (bits(half, 0, 3) if len(halves) > 1 else half) | self._four(layout.codes, index, to=3)
