@@ -66,13 +66,13 @@ def _debian_package(build: Build) -> Path:
     (tree / "DEBIAN").mkdir()
     (tree / "DEBIAN/control").write_text(control.format(**facts), encoding="utf-8")
     package = build.output / f"fireside_{build.version}_{architecture}.deb"
-    packing = ("-Zgzip", "-z1") if build.quick else ("-Zxz",)
+    packing = ("-Zgzip", "-z1") if build.quick else ("-Zxz", "-z1")  # higher levels take minutes
     _run("dpkg-deb", "--root-owner-group", *packing, "--build", tree, package)
     return package
 
 
 def _portable_archive(build: Build) -> Path:
-    ending, packer = (".tar.gz", "gzip -1") if build.quick else (".tar.xz", "xz -T0")
+    ending, packer = (".tar.gz", "gzip -1") if build.quick else (".tar.xz", "xz -1 -T0")
     tree, archive = build.work / "portable/Fireside", build.named(ending)
     shutil.copytree(build.work / "app/Fireside", tree, symlinks=True, copy_function=os.link)
     _desktop_files(build, tree / "share")
