@@ -95,7 +95,7 @@ def _text(source: Any, name: str) -> str:
     if len(data) > MAX_INPUT_BYTES:
         raise ModelsError(f"{name} is larger than {MAX_INPUT_BYTES >> 20} MB.")
     try:
-        text, encoding = documents.decode(data) if data else ("", "ASCII")
+        text, encoding = documents.decode(data)
     except (documents.DocumentError, UnicodeDecodeError):
         raise ModelsError(f"{name} is not text.") from None
     if not encoding.startswith(("ASCII", "UTF")):

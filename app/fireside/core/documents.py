@@ -3,6 +3,7 @@
 import re
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +40,12 @@ def _limit(size: int, most: int, unit: str) -> None:
 
 def decode(data: bytes) -> tuple[str, str]:
     """The text, and the name of the encoding that it was read in."""
+    if b"\0" not in data and b"\x1b$" not in data:  # UTF-16 and ISO-2022 can be valid UTF-8 too
+        with suppress(UnicodeDecodeError):
+            return data.decode("utf-8-sig"), "UTF-8"
     import chardet
 
-    options: Any = {"max_bytes": len(data) or 1, "prefer_superset": False, "no_match_encoding": None}
+    options: Any = {"max_bytes": len(data), "prefer_superset": False, "no_match_encoding": None}
     uncoloured = re.sub(rb"\x1b\[[0-9;]*[mK]", b"", data)  # a terminal's colour codes would pass for binary data
     encoding = chardet.detect(uncoloured, encoding_era=chardet.EncodingEra.MODERN_WEB, **options)["encoding"]
     if encoding is None:

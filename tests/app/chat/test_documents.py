@@ -7,13 +7,14 @@ from fireside.core.documents import DocumentError, read_document
 
 WESTERN = "Name;Preis\nMüller’s café;12,50 €\nStraße – größer;7\n"
 TEXTS = {
-    "utf-8": "猫🙂é\nplain",
+    "utf-8": "猫🙂é\nplain \x04",
     "utf-8-sig": "猫🙂é\nplain",
     "ascii": "\x1b[31mred\x1b[0m log\n" * 3,
     "utf-16": WESTERN,
     "utf-16-be": WESTERN,
     "cp1252": WESTERN,
     "cp1251": "Привет! Это письмо о погоде в Москве и о наших планах на выходные.\n",
+    "iso2022_jp": "こんにちは。今日は天気がとても良いので、散歩に行きましょう。\n",
     "shift_jis": "こんにちは。今日は天気がとても良いので、散歩に行きましょう。\n",
 }
 
