@@ -184,12 +184,10 @@ class Settings:
         return _key(model) in self._separate
 
     def set_separate(self, model: Path, separate: bool) -> None:
-        """Keep this model's changes to itself, or have it follow the global values again."""
-        name = _key(model)
+        """Give this model its own copy of the values, or have it follow the global ones again."""
+        name, values = _key(model), self.values(model)
         self._separate = self._separate | {name} if separate else self._separate - {name}
-        if not separate:
-            own = self._models.get(name, {})
-            self._models[name] = {key: value for key, value in own.items() if SETTINGS[key].per_model}
+        self._models[name] = {each.key: values[each.key] for each in MODEL_SETTINGS if separate or each.per_model}
 
     def move_model(self, old: Path, new: Path) -> None:
         if _key(old) in self._models:

@@ -59,3 +59,13 @@ def test_a_file_saved_by_notepad_works_and_a_newer_one_is_untouched(fireside_hom
     settings.save()
     assert "newer" in settings.problem
     assert json.loads(path.read_text()) == {"format": 99}
+
+
+def test_a_separate_model_does_not_follow_changes_made_for_another(tmp_path):
+    separate, settings = tmp_path / "separate.gguf", Settings()
+    settings.set("temperature", 0.3)
+    settings.set_separate(separate, True)
+    before = settings.values(separate)
+    settings.set("temperature", 1.5, tmp_path / "other.gguf")
+    settings.set("system_prompt", "Talk like a pirate.", tmp_path / "other.gguf")
+    assert settings.values(separate) == before
