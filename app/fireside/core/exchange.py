@@ -95,7 +95,8 @@ def _markdown(chat: Chat, tree: Tree) -> Iterator[str]:
         for name, text in _asides(message):
             fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
             yield f"{literal(name)}:\n\n{fence}\n{text}\n{fence}"
-        yield message.text
+        last = parser().parse(message.text + "\n\n.")[-1]  # a code block left open would swallow all that follows
+        yield message.text + (f"\n{last.markup}" if last.type == "fence" else "")
 
 
 def _html(chat: Chat, tree: Tree) -> Iterator[str]:
@@ -225,8 +226,9 @@ def _checked(packed: Packed) -> Packed:
             raise ValueError(f"message {message.id} does not fit into its chat")
         known.add(message.id)
         times.append(message.created)
-        for setting in MODEL_SETTINGS if message.record and message.record.settings else ():
-            setting.check(message.record and message.record.settings[setting.key])
+        if (record := message.record) and record.settings:  # an older export lacks the settings that came later
+            settings = {each.key: each.check(record.settings.get(each.key, each.default)) for each in MODEL_SETTINGS}
+            message = dataclasses.replace(message, record=dataclasses.replace(record, settings=settings))
         if any(
             logprob > 0 for token in entry.tokens for logprob in (token.logprob, *(a[1] for a in token.alternatives))
         ):

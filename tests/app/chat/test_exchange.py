@@ -104,3 +104,17 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, reason):
     (tmp_path / "a.json").write_text(content)
     with pytest.raises(DocumentError, match=rf"a\.json cannot be imported: .*{reason}"):
         Importer(tmp_path / "a.json")
+
+
+def test_a_reply_cut_inside_code_does_not_swallow_the_rest_of_a_markdown_export(store, tmp_path):
+    cut = store.add(Message("assistant", "````python\nx = (", chat_id=1, parent_id=1))
+    store.add(Message("user", "Go on", chat_id=1, parent_id=cut.id))
+    export_chats(store.path, [1], tmp_path / "a.md")
+    assert (tmp_path / "a.md").read_text("utf-8").endswith("x = (\n````\n\n## You\n\nGo on\n")
+
+
+def test_a_record_that_lacks_a_setting_imports_with_its_default(store, tmp_path):
+    store.add(Message("assistant", "Old", record=Record("m", settings={"seed": 7}), chat_id=1, parent_id=1))
+    export_chats(store.path, [1], tmp_path / "a.json")
+    settings = Importer(tmp_path / "a.json").chats[0].entries[-1].message.record.settings
+    assert (settings["seed"], settings["max_tokens"]) == (7, None)
