@@ -1,17 +1,17 @@
 """The `fireside` command: the window, or one of the subcommands. Each imports what it needs only when it runs."""
 
 import argparse
-import multiprocessing
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import NoReturn
 
-from fireside.commands import bench, listing, pull, run, terminal
+from fireside.commands import terminal
 from fireside.core.models.errors import ModelsError, explain
 
-COMMANDS = {"pull": pull, "list": listing, "run": run, "bench": bench}
+COMMANDS = ("pull", "list", "run", "bench")
 INTERRUPTED, PIPE_CLOSED = 130, 141  # what a shell reports for SIGINT and SIGPIPE
 
 
@@ -22,7 +22,6 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    multiprocessing.freeze_support()
     terminal.prepare()
     try:
         status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
@@ -38,18 +37,31 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
 
 
+def _command(name: str) -> ModuleType:
+    """By import statements, which the packager can follow."""
+    if name == "list":
+        from fireside.commands import listing
+
+        return listing
+    from fireside.commands import bench, pull, run
+
+    return {"pull": pull, "run": run, "bench": bench}[name]
+
+
 def _dispatch(arguments: list[str]) -> int:
-    if arguments and (command := COMMANDS.get(arguments[0])):
+    if arguments and arguments[0] in COMMANDS:
+        command = _command(arguments[0])
         parser = _Parser(prog=f"fireside {arguments[0]}", description=command.__doc__)
         command.add_arguments(parser)
         command.execute(parser.parse_intermixed_args(arguments[1:]))
         return 0
 
+    described = COMMANDS if any(each.startswith(("-h", "--h")) for each in arguments) else ()
     parser = _Parser(
         prog="fireside",
         usage="fireside [FILE.gguf]\n       fireside COMMAND ...",
         description="Chat with models on your own computer. Without a command, opens the window.",
-        epilog="commands:\n" + "\n".join(f"  {name:7}{module.__doc__}" for name, module in COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:7}{_command(name).__doc__}" for name in described),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("file", nargs="?", type=Path, metavar="FILE.gguf", help="a model to open in the window")

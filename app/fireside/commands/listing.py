@@ -26,20 +26,20 @@ def execute(options: argparse.Namespace) -> None:
     rows = [
         (
             entry.name,
-            entry.info.family,
-            entry.info.quantisation,
+            facts["family"],
+            facts["quantisation"],
             figures.size(entry.size),
-            f"{entry.info.trained_context:,}",
+            f"{facts['trained_context']:,}",
             figures.day(entry.last_used) if entry.last_used else "never",
             str(entry.path),
         )
         for entry in entries
-        if entry.info
+        if not entry.problem and (facts := entry.inspection.facts)
     ]
     if rows:
         heading = ("NAME", "FAMILY", "QUANT", "SIZE", "CONTEXT", "LAST USED", "PATH")
         terminal.write(terminal.table([heading, *rows], right=(3, 4)))
-    if unusable := [(entry.name, str(entry.problem), str(entry.path)) for entry in entries if not entry.info]:
+    if unusable := [(entry.name, str(entry.problem), str(entry.path)) for entry in entries if entry.problem]:
         terminal.write("\n" * bool(rows) + terminal.table([("CANNOT RUN", "WHY", "PATH"), *unusable]))
 
 
@@ -53,9 +53,6 @@ def _inspect_with_progress(paths: list[Path]) -> list[inspections.Inspection]:
 
 
 def _plain(entry: Entry) -> dict[str, object]:
-    described = {
-        key: getattr(entry.info, key, None) for key in ("family", "quantisation", "parameters", "trained_context")
-    }
     return {
         "name": entry.name,
         "path": str(entry.path),
@@ -63,5 +60,5 @@ def _plain(entry: Entry) -> dict[str, object]:
         "bytes": entry.size,
         "last_used": entry.last_used,
         "problem": entry.problem,
-        **described,
+        **entry.inspection.facts,
     }

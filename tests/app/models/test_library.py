@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import pickle
+import subprocess
 import sys
 import threading
 
@@ -223,3 +224,25 @@ def test_a_move_overwrites_nothing(library, place, tmp_path):
     with pytest.raises(ModelsError, match="inside"):
         move(library, library.folder / "inner")
     assert library.folder == library.home / "models"
+
+
+def test_a_quantisation_is_matched_whole(library, place):
+    path = place(library.folder / "own/repo/Model-BF16.gguf")
+    assert library.find("own/repo:bf16") == path
+    with pytest.raises(ModelsError, match="no file or model"):
+        library.find("own/repo:F16")
+
+
+def test_sweeping_downloads_spares_what_another_program_keeps_there(library, place):
+    place(library.folder / orders.STAGING / "holiday/film.part", b"theirs")
+    (order := Order("a/b", None, "c.gguf", 10)).save(library.folder)
+    order.withdraw(library.folder)
+    assert orders.withdrawn(library.folder) == [order.staging(library.folder)]
+
+
+def test_a_list_from_the_cache_does_not_import_the_engine(library, place):
+    place(library.folder / "a.gguf")
+    library.scan()
+    script = "import sys, fireside.cli; fireside.cli.main(['list']); print('fireside_engine' in sys.modules)"
+    _, row, imported = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
+    assert (row.split()[:2], imported) == (["a", "llama"], "False")

@@ -3,8 +3,6 @@
 import errno
 from typing import Literal
 
-from fireside_engine import EngineError
-
 Cause = Literal[
     "offline",  # no answer, or a broken one
     "server",  # 5xx
@@ -26,6 +24,8 @@ class ModelsError(Exception):
 
 def explain(error: Exception) -> ModelsError:
     """Any failure, in words for the user."""
+    from fireside_engine import EngineError
+
     if isinstance(error, ModelsError):
         return error
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -1,24 +1,41 @@
-"""What the inspector said of each file, kept on disk, since reading one header can take a tenth of a second."""
+"""What the inspector said of each file, kept on disk, since reading one header can take a tenth of a second.
+
+Importing the engine takes longer than listing a library, so nothing on the way to a cached list imports it.
+"""
 
 import dataclasses
+import functools
+import importlib.util
+import io
 import pickle
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import fireside_engine
 from fireside.core.models.errors import explain
-from fireside_engine import ModelInfo, inspect_model, shard_names
+from fireside.core.models.repository import shard_names
+
+if TYPE_CHECKING:
+    from fireside_engine import ModelInfo
 
 Stamp = tuple[tuple[int, int], ...]  # each shard's size and time of change; -1 for one that is missing
+_CACHE_FORMAT = 1
+FACTS = ("family", "quantisation", "parameters", "trained_context")
 
 
 @dataclasses.dataclass(frozen=True)
 class Inspection:
     stamp: Stamp
-    info: ModelInfo | None
     problem: str | None
+    facts: dict[str, Any]  # those fields of the info that a list shows
+    packed_info: bytes = dataclasses.field(default=b"", compare=False)
+
+    @functools.cached_property
+    def info(self) -> "ModelInfo | None":
+        import fireside_engine  # noqa: F401  (the unpickler imports nothing itself)
+
+        return _RecordsOnly(io.BytesIO(self.packed_info)).load() if self.packed_info else None
 
 
 def shards(path: Path) -> list[Path]:
@@ -37,11 +54,14 @@ def stamp(path: Path) -> Stamp:
 
 def inspect(path: Path) -> Inspection:
     """One bad file never keeps the others from being listed."""
+    from fireside_engine import inspect_model
+
     before = stamp(path)
     try:
-        return Inspection(before, inspect_model(path), None)
+        info = inspect_model(path)
     except Exception as error:
-        return Inspection(before, None, str(explain(error)))
+        return Inspection(before, str(explain(error)) or type(error).__name__, dict.fromkeys(FACTS))
+    return Inspection(before, None, {key: getattr(info, key) for key in FACTS}, pickle.dumps(info))
 
 
 def load(cache: Path) -> dict[str, Inspection]:
@@ -57,9 +77,11 @@ def save(cache: Path, inspections: dict[str, Inspection]) -> None:
         cache.write_bytes(pickle.dumps(_engine_version()) + pickle.dumps(inspections))
 
 
-def _engine_version() -> int:
-    sources = [Path(sys.executable), *Path(fireside_engine.__file__).parent.rglob("*.py")]
-    return max(source.stat().st_mtime_ns for source in sources)
+def _engine_version() -> tuple[int, int]:
+    engine = importlib.util.find_spec("fireside_engine")
+    assert engine and engine.origin
+    sources = [Path(sys.executable), *Path(engine.origin).parent.rglob("*.py")]
+    return _CACHE_FORMAT, max(source.stat().st_mtime_ns for source in sources)
 
 
 class _RecordsOnly(pickle.Unpickler):

@@ -3,19 +3,23 @@
 import difflib
 import json
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fireside.core.models import inspections, places
 from fireside.core.models.errors import ModelsError
 from fireside.core.models.inspections import Inspection
 from fireside.core.models.places import Found
 from fireside.core.paths import home, set_aside, write_atomically
-from fireside_engine import ModelInfo
+
+if TYPE_CHECKING:
+    from fireside_engine import ModelInfo
 
 FORMAT = 1
 OWN, ADDED_FILE, ADDED_FOLDER = "Fireside", "Added file", "Added folder"
@@ -28,8 +32,16 @@ class Entry:
     source: str
     size: int
     last_used: float | None
-    info: ModelInfo | None
-    problem: str | None  # why it cannot be used for chat
+    inspection: Inspection
+
+    @property
+    def info(self) -> "ModelInfo | None":
+        return self.inspection.info
+
+    @property
+    def problem(self) -> str | None:
+        """Why it cannot be used for chat."""
+        return self.inspection.problem
 
 
 @dataclass
@@ -116,10 +128,8 @@ class Library:
             if (seen := known.get(str(each.path))) is None:
                 continue
             size = sum(max(0, size) for size, _ in seen.stamp)
-            entries.append(
-                Entry(each.name, each.path, each.source, size, used.get(str(each.path)), seen.info, seen.problem)
-            )
-        return sorted(entries, key=lambda entry: (not entry.info, -(entry.last_used or 0), entry.name.casefold()))
+            entries.append(Entry(each.name, each.path, each.source, size, used.get(str(each.path)), seen))
+        return sorted(entries, key=lambda each: (bool(each.problem), -(each.last_used or 0), each.name.casefold()))
 
     def find(self, text: str) -> Path:
         """The file that a path, a name from the list, or a downloaded `owner/repository[:quantisation]` means."""
@@ -129,6 +139,7 @@ class Library:
                 return path.absolute()
         found, wanted = self.discover(), text.strip().casefold()
         repository, _, quantisation = wanted.partition(":")
+        ending = re.compile(rf"(^|[-._ ]){re.escape(quantisation)}$" if quantisation else "")  # F16 is not BF16
         named = [each for each in found if wanted in (each.name.casefold(), each.path.name.casefold())]
         pulled = [
             each
@@ -136,7 +147,7 @@ class Library:
             if each.source == OWN
             and "/" in repository
             and f"/{repository}/" in each.path.as_posix().casefold()
-            and each.name.casefold().endswith(quantisation)
+            and ending.search(each.name.casefold())
         ]
         matches = [each for each in named if each.source == OWN] or named or pulled
         if len(matches) == 1:

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import re
 import shutil
 import time
 from contextlib import suppress
@@ -13,6 +14,7 @@ from fireside.core.models.repository import Offer, Repository, is_safe, model_na
 FORMAT = 1
 STAGING = ".downloads"
 _RECORD = "order.json"
+_OWN_NAME = re.compile(r"[0-9a-f]{16}|withdrawn-\d+|moving")  # another program may have a `.downloads` too
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +80,8 @@ def saved_orders(models: Path) -> list[Order]:
 
 
 def withdrawn(models: Path) -> list[Path]:
-    return [folder for folder in (models / STAGING).glob("*") if not (folder / _RECORD).exists()]
+    folders = (folder for folder in (models / STAGING).glob("*") if _OWN_NAME.fullmatch(folder.name))
+    return [folder for folder in folders if not (folder / _RECORD).exists()]
 
 
 def remove(folder: Path) -> None:

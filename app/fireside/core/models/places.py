@@ -10,8 +10,7 @@ from pathlib import Path
 
 import platformdirs
 
-from fireside.core.models.repository import is_model_file, model_name
-from fireside_engine import shard_names
+from fireside.core.models.repository import is_model_file, model_name, shard_names
 
 MAX_DEPTH = 6  # folders below the one that is searched
 OLLAMA_SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from fireside.core.models.errors import ModelsError
-from fireside_engine import shard_names
 
 CONVERSIONS = ("Q8_0", "Q4_0", "F16")  # what safetensors can become; the first is the default
 # All that a conversion reads besides the weights. No pickle and no code is ever fetched.
@@ -121,6 +120,15 @@ class Repository:
                 raise ModelsError(f"{self.name} has several models that match {choice}. Name one of: {paths}.")
         names = ", ".join(dict.fromkeys(offer.quantisation for offer in self.offers))
         raise ModelsError(f"{self.name} has no {choice}. It has: {names}.", "missing")
+
+
+def shard_names(file_name: str) -> list[str]:
+    """The engine's answer, without the time that importing it takes unless the name may be a shard's."""
+    if "-of-" not in file_name.lower():
+        return [file_name]
+    import fireside_engine
+
+    return fireside_engine.shard_names(file_name)
 
 
 def model_name(path: str) -> str:
