@@ -16,9 +16,11 @@ def home() -> Path:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Replace a text file, so that a crash leaves either the old content or the new."""
+    """Replace a text file, so that a crash leaves either the old content or the new. Only its owner can read it."""
+    path = path.resolve()  # a link stays a link
     partial = path.with_name(f"{path.name}.{os.getpid()}.part")
     try:
+        partial.touch(0o600)
         with partial.open("w", encoding="utf-8", newline="\n") as file:
             file.write(text)
             file.flush()

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from fireside.core.chats import Attachment, Chat, Draft, Message, Record, Token, Tree
+from fireside.core.chats import NEW_CHAT, Attachment, Chat, Draft, Message, Record, Token, Tree
 from fireside.core.paths import set_aside
 
 FORMAT = 1
@@ -88,6 +88,8 @@ class Store:
         self._open()
 
     def _open(self) -> None:
+        with contextlib.suppress(OSError):  # SQLite reports what matters, and gives its log this file's permissions
+            self.path.touch(0o600, exist_ok=False)
         self._database = database = sqlite3.connect(self.path)
         try:
             (version,) = database.execute("PRAGMA user_version").fetchone()
@@ -110,6 +112,11 @@ class Store:
         self._database.close()
 
     def remember(self, key: str, value: Any) -> None:
+        """Keep a convenience, such as which chat is open. It is never worth an error, even on a full disk."""
+        with contextlib.suppress(sqlite3.DatabaseError):
+            self._set_state(key, value)
+
+    def _set_state(self, key: str, value: Any) -> None:
         with self._database:
             self._database.execute("REPLACE INTO state VALUES (?, ?)", (key, json.dumps(value)))
 
@@ -237,7 +244,8 @@ class Store:
     def set_draft(self, chat_id: int, draft: Draft) -> None:
         with self._database:
             values = (chat_id, draft.text, _dump_attachments(draft.attachments))
-            self._database.execute("REPLACE INTO drafts VALUES (?, ?, ?)", values)
+            if chat_id == NEW_CHAT or self._chats("id = ?", chat_id):  # an attachment can arrive after a purge
+                self._database.execute("REPLACE INTO drafts VALUES (?, ?, ?)", values)
 
     def search(self, query: str, limit: int = 50) -> list[Hit]:
         """The newest messages that have a word beginning with each word of the query."""
@@ -269,7 +277,7 @@ class Store:
             SELECT id, text, state FROM messages WHERE chat_id IN (SELECT id FROM chats WHERE deleted)"""
         ).fetchall()
         if chats or doomed:
-            self.remember("unmerged", True)
+            self._set_state("unmerged", True)
         for first in range(0, len(doomed), 50):
             with database:
                 for message_id, text, state in doomed[first : first + 50]:
@@ -290,8 +298,9 @@ class Store:
                     database.execute("INSERT INTO search (search, rank) VALUES ('merge', ?)", (pages,))
                 pages, merging = 100, database.total_changes - before > 1
                 yield
-            self.remember("unmerged", False)
-            database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            # The log has the old pages until it is emptied, which an export that is reading can prevent.
+            (blocked, _, _) = database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+            self._set_state("unmerged", bool(blocked))
 
 
 def is_damage(error: sqlite3.Error) -> bool:

@@ -188,8 +188,8 @@ class Worker:
 
     def _load(self, command: Load) -> None:
         job, path = command.job, command.path
-        self._unload()
         try:
+            self._unload()
             if path is None or self._stops[job].is_set():
                 raise Cancelled("Loading was stopped.")
             engine = Engine(

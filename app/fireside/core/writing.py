@@ -61,6 +61,7 @@ class Writing:
         self.text, self.reasoning = opening.text, opening.reasoning
         self.tokens = list(opening.tokens)
         self.saved_tokens = 0
+        self.unsaved_prompt: Sequence[int] = ()
         self._special = list(opening.special)
         self._thought_before = opening.thinking_seconds
         self._thinking: tuple[float, float] | None = None  # when its first and its latest piece came

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -32,6 +33,7 @@ class ChatService(QObject):
     undoChanged = Signal(str)  # what can be undone; empty if nothing
     told = Signal(str)
     modelNeeded = Signal()
+    saveFailed = Signal(object)  # the sqlite3.Error that keeps a draft or a reply in memory for now
 
     def __init__(self, store: Store, engine: EngineService, parent: QObject) -> None:
         super().__init__(parent)
@@ -41,11 +43,14 @@ class ChatService(QObject):
         self.thinking: bool | str | None = store.recall("thinking")
         self.reply_count = 1
         self._undo: list[tuple[str, Callable[[], None]]] = []
+        self._unsaved_drafts: dict[int, Draft] = {}  # by chat id
+        self._drafts_refused = False
         self._purging: Iterator[None] | None = None
-        self._draft_saver = timer(self, self._save_draft, DRAFT_SAVE_MS)
+        self._draft_saver = timer(self, self._save_drafts, DRAFT_SAVE_MS)
         self._undo_expiry = timer(self, self._purge, UNDO_MS)
         self._purge_stepper = timer(self, self._purge_step, 10)
         self.replies.changed.connect(self._reply_changed)
+        self.replies.saveFailed.connect(self.saveFailed)
         self._purge()
 
     @property
@@ -54,10 +59,11 @@ class ChatService(QObject):
         return bool(self.replies.messages(self.chat.id))
 
     def open(self, chat_id: int = NEW_CHAT) -> None:
-        if self._draft_saver.isActive():
-            self._save_draft()
-        self._read_tree(self.store.chat(chat_id) or Chat())
-        self.draft = self.store.draft(self.chat.id)
+        self._save_drafts()
+        chat = self.store.chat(chat_id) or Chat()
+        draft = self._draft_of(chat.id)
+        self._read_tree(chat)
+        self.draft = draft
         self.store.remember("chat", self.chat.id)
         self.opened.emit()
         self.draftReplaced.emit()
@@ -65,7 +71,7 @@ class ChatService(QObject):
     def _read_tree(self, chat: Chat | None = None) -> None:
         chat = chat or self.chat
         self.chat, self.tree = chat, self.store.tree(chat.id)  # both or neither, should the file be damaged
-        for message in self.replies.messages(self.chat.id):
+        for message in (*self.replies.unsaved(), *self.replies.messages(self.chat.id)):
             self._absorb(message)
 
     def _absorb(self, message: Message) -> Message | None:
@@ -79,21 +85,33 @@ class ChatService(QObject):
             self.messageChanged.emit(absorbed)
 
     def set_draft(self, draft: Draft, typed: bool = True) -> None:
-        self.draft = draft
+        self.draft = self._unsaved_drafts[self.chat.id] = draft
         start_unless_running(self._draft_saver)
         (self.draftEdited if typed else self.draftReplaced).emit()
 
     def extend_draft(self, chat_id: int, more: Draft) -> None:
         """Put text and attachments ahead of a chat's draft, whether or not that chat is still open."""
-        old = self.draft if chat_id == self.chat.id else self.store.draft(chat_id)
+        old = self._draft_of(chat_id)
         draft = Draft("\n\n".join(filter(None, (more.text, old.text))), old.attachments + more.attachments)
-        self.store.set_draft(chat_id, draft)
+        self._unsaved_drafts[chat_id] = draft
         if chat_id == self.chat.id:
             self.set_draft(draft, typed=False)
+        self._save_drafts()
 
-    def _save_draft(self) -> None:
-        self._draft_saver.stop()
-        self.store.set_draft(self.chat.id, self.draft)
+    def _draft_of(self, chat_id: int) -> Draft:
+        return self._unsaved_drafts[chat_id] if chat_id in self._unsaved_drafts else self.store.draft(chat_id)
+
+    def _save_drafts(self) -> None:
+        """Never raises: on a full disk the drafts wait for room."""
+        try:
+            for chat_id, draft in list(self._unsaved_drafts.items()):
+                self.store.set_draft(chat_id, draft)
+                del self._unsaved_drafts[chat_id]
+        except sqlite3.Error as error:
+            if not self._drafts_refused:
+                self.saveFailed.emit(error)
+            self._draft_saver.start()
+        self._drafts_refused = bool(self._unsaved_drafts)
 
     def set_thinking(self, thinking: bool | str | None) -> None:
         self.thinking = thinking
@@ -116,8 +134,9 @@ class ChatService(QObject):
         elif path and path[-1].rival:
             self._choose(path[-1])
         question = self._add(question, path[-1].id if path else None)
-        self.store.set_draft(owner, Draft())
+        self._unsaved_drafts[owner] = Draft()
         self.set_draft(Draft(), typed=False)
+        self._save_drafts()
         self._answer(question.id, self.reply_count, functools.partial(self._unsend, question, draft, owner))
 
     def _unsend(self, question: Message, draft: Draft, owner: int, overflow: ContextOverflow) -> None:
@@ -152,6 +171,8 @@ class ChatService(QObject):
     ) -> None:
         if "prompt" not in details:
             self.engine.prepare()
+        if "prompt" in details or details.get("opening", Opening()).tokens:
+            details.setdefault("tokens_of", self.engine.path)
         again = functools.partial(self._in_chat, self.chat.id, lambda: self._answer_again(parent_id, count, details))
         order = dataclasses.replace(Order(self.tree.lineage(parent_id), self.chat.date, self.thinking), **details)
         for sibling in self.tree.children(parent_id):
@@ -195,10 +216,10 @@ class ChatService(QObject):
             self._answer(message.parent_id if message.role == "assistant" else message.id, self.reply_count)
 
     def edit(self, message: Message, text: str) -> None:
-        if self.busy or (message.role == "user" and not self._can_reply()):
+        if self.busy:
             return
         edited = self._add(Message(message.role, text, message.reasoning, message.attachments), message.parent_id)
-        if message.role == "user":
+        if message.role == "user" and self._can_reply():
             self._answer(edited.id, self.reply_count)
         else:
             self.pathChanged.emit()
@@ -334,11 +355,21 @@ class ChatService(QObject):
         if self._purging and next(self._purging, self) is not self:
             self._purge_stepper.start()
 
+    def start_afresh(self, damage: str) -> None:
+        """Set the damaged store aside. Ids begin again, so nothing that knows an old one may reach the new store."""
+        self.engine.worker.stop()
+        self.replies.shutdown()
+        self.store.start_afresh(damage)
+        self._unsaved_drafts = {NEW_CHAT: self.draft}
+        self._purge()
+        self.open()
+        self.listChanged.emit()
+
     def shutdown(self) -> None:
         self.replies.shutdown()
-        self._save_draft()
-        self._undo_expiry.stop()
-        self._purge_stepper.stop()
+        self._save_drafts()
+        for waiting in (self._draft_saver, self._undo_expiry, self._purge_stepper):
+            waiting.stop()
         deadline = time.monotonic() + 0.7  # the next start finishes a longer purge
         for _ in self.store.purge():
             if time.monotonic() > deadline:

@@ -75,10 +75,10 @@ class EngineService(QObject):
         self.settingsChanged.emit()
 
     def _apply_settings(self) -> None:
-        self.settings.save()
         if self.state != "unloaded" and not self._replying and self._outdated():
             self.load(self.path)
         self._tune()
+        self.settings.save()
 
     def _outdated(self) -> bool:
         wanted = engine_arguments(self.values())
@@ -187,5 +187,4 @@ class EngineService(QObject):
         self._settled.stop()
         self._replying = False
         self._mark()
-        self.settings.save()
         return ended

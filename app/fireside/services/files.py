@@ -1,6 +1,7 @@
 """Attaching, exporting and importing, none of which the window waits for."""
 
 import functools
+import sqlite3
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -67,7 +68,12 @@ class FileService(QObject):
     def _store(self, importer: Any, index: int = 0) -> None:
         packed, count = importer.chats[index], len(importer.chats)
         entries = ((entry.message, entry.tokens, entry.prompt) for entry in packed.entries)
-        chat = self._chats.store.import_chat(packed.chat, entries)
+        try:
+            chat = self._chats.store.import_chat(packed.chat, entries)
+        except sqlite3.Error as error:
+            self._chats.listChanged.emit()
+            said = self.tr("Only {:,} of {:,} chats were imported: {}.").format(index, count, error)
+            return self.refused.emit(said)
         if index + 1 < count:
             return QTimer.singleShot(0, self, functools.partial(self._store, importer, index + 1))
         if count == 1:

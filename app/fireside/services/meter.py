@@ -35,19 +35,25 @@ class MeterService(QObject):
             signal.connect(self._forget)
         for signal in (chats.pathChanged, chats.draftEdited, chats.draftReplaced, self._engine.settingsChanged):
             signal.connect(self._measurer.start)
-        chats.replies.busyChanged.connect(self._measurer.start)
+        chats.replies.busyChanged.connect(self._busy_changed)
         self.readAhead.connect(self._reader.start)  # more may have been typed meanwhile
         self._engine.reported.connect(self._handle)
 
     def _forget(self) -> None:
-        self.stop_reading()
-        self._job, self._read = 0, []
+        self._stop_reading()
+        self._job = 0
         self.measured, self.problem, self.first_seen, self.costs = None, "", None, {}
         self.changed.emit()
         self._measurer.start()
 
-    def stop_reading(self) -> None:
+    def _busy_changed(self) -> None:
+        if not self._chats.replies.messages():  # Stop also ends the reading of the message that was sent
+            self._stop_reading()
+        self._measurer.start()
+
+    def _stop_reading(self) -> None:
         self._reader.stop()
+        self._read = []
         if self._reading_job:
             self._engine.worker.stop(self._reading_job)
 
@@ -74,6 +80,9 @@ class MeterService(QObject):
                 self.measured, self.problem = report, ""
                 self.costs = dict(zip(attachments, report.attachment_tokens))
                 self.first_seen = messages[report.fit.dropped].id if report.fit and report.fit.dropped else None
+                wanted = report.fit.prompt if report.fit else []
+                if self._reading_job and len(self._read) - self._shared(wanted) >= WORTH_READING:
+                    self._stop_reading()  # that text is no longer in the draft
                 self._reader.start()
                 self._answered()
             elif isinstance(report, Failure) and report.request_id == self._job:
@@ -90,12 +99,16 @@ class MeterService(QObject):
         if self._stale:
             self._measurer.start()
 
+    def _shared(self, prompt: list[int]) -> int:
+        """How much of a prompt's start has been given to be read."""
+        differences = (index for index, (a, b) in enumerate(zip(self._read, prompt)) if a != b)
+        return next(differences, min(len(self._read), len(prompt)))
+
     def _read_ahead(self) -> None:
         fit = self.measured and self.measured.fit
         if not fit or self._reading_job or not self._chats.draft or self._chats.replies.messages():
             return
-        shared = next((index for index, (a, b) in enumerate(zip(self._read, fit.prompt)) if a != b), len(self._read))
-        if len(fit.prompt) - shared >= WORTH_READING:
+        if len(fit.prompt) - self._shared(fit.prompt) >= WORTH_READING:
             self._reading_job, self._read = self._engine.new_job(), fit.prompt
             self._engine.worker.send(worker.Generate(self._reading_job, Request(fit.prompt, max_tokens=0)))
 

@@ -3,7 +3,9 @@
 import dataclasses
 import datetime
 import secrets
+import sqlite3
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from PySide6.QtCore import QObject, Signal
@@ -30,6 +32,7 @@ class Order:
     seed_offset: int = 0  # keeps rivals apart when the seed is fixed
     prompt: Sequence[int] = ()
     values: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    tokens_of: Path | None = None  # the model whose ids the opening and the prompt hold, if they hold any
     too_large: Callable[[ContextOverflow], object] | None = None
     finished: Callable[[Message], object] | None = None
 
@@ -64,11 +67,13 @@ def conversation(order: Order, values: Mapping[str, Any], model: worker.Loaded) 
 class ReplyService(QObject):
     changed = Signal(object)  # a Message that grew, made progress or ended
     busyChanged = Signal()
+    saveFailed = Signal(object)  # the first error of a series; saving is tried again until it works
 
     def __init__(self, store: Store, engine: EngineService, parent: QObject) -> None:
         super().__init__(parent)
         self._store, self._engine = store, engine
         self._running: dict[int, _Running] = {}  # by job
+        self._unsaved: dict[int, tuple[Writing, Message]] = {}  # by message id: what the store refused
         self._saver = timer(self, self._save_all, SAVE_EVERY_MS)
         engine.reported.connect(self._handle)
         engine.changed.connect(self._dispatch)
@@ -77,6 +82,9 @@ class ReplyService(QObject):
         """The replies in progress, as they are now."""
         messages = (running.writing.message() for running in self._running.values())
         return [message for message in messages if chat_id in (message.chat_id, None)]
+
+    def unsaved(self) -> list[Message]:
+        return [message for _, message in self._unsaved.values()]
 
     def reading(self, message_id: int) -> float | None:
         return next((each.reading for each in self._running.values() if each.writing.id == message_id), None)
@@ -100,7 +108,9 @@ class ReplyService(QObject):
         for job, running in list(self._running.items()):
             if running.model or engine.state == "loading":
                 continue
-            if engine.model:
+            if engine.model and running.order.tokens_of not in (None, engine.model.path):
+                self._end(job, "failed", self.tr("The model was changed before this reply began."))
+            elif engine.model:
                 self._submit(job, running, engine.model)
             elif engine.state == "failed":
                 self._end(job, "failed", engine.error)
@@ -142,7 +152,8 @@ class ReplyService(QObject):
                 running.writing.add(report, running.model.tokenizer)
             elif isinstance(report, worker.Started):
                 running.started, running.reading = True, 0.0
-                self._store.set_prompt(running.writing.id, report.prompt)
+                running.writing.unsaved_prompt = report.prompt
+                self._save(running.writing, running.writing.message())
             elif isinstance(report, Reading):
                 running.reading = report.done / max(report.total, 1)
             elif isinstance(report, Reply):
@@ -165,25 +176,37 @@ class ReplyService(QObject):
     def _end(self, job: int, state: State, error: str = "") -> None:
         running = self._running.pop(job)
         message = running.writing.message(state, error)
-        try:
-            self._save(running.writing, message)
-            self._engine.set_replying(bool(self._running))
-        finally:  # even on a full disk, the window must learn that the reply is over
-            self.changed.emit(message)
-            self.busyChanged.emit()
+        self._save(running.writing, message)
+        self._engine.set_replying(bool(self._running))
+        self.changed.emit(message)
+        self.busyChanged.emit()
         if running.order.finished:
             running.order.finished(message)
 
     def _save_all(self) -> None:
-        for running in self._running.values():
-            self._save(running.writing, running.writing.message())
+        latest = {each.writing.id: (each.writing, each.writing.message()) for each in self._running.values()}
+        for writing, message in (self._unsaved | latest).values():
+            self._save(writing, message)
 
     def _save(self, writing: Writing, message: Message) -> None:
-        self._store.update(message, writing.tokens[writing.saved_tokens :], writing.saved_tokens)
-        writing.saved_tokens = len(writing.tokens)
+        """Never raises: on a full disk the reply goes on, and is saved once there is room."""
+        try:
+            self._store.set_prompt(message.id, writing.unsaved_prompt)
+            writing.unsaved_prompt = ()
+            self._store.update(message, writing.tokens[writing.saved_tokens :], writing.saved_tokens)
+        except sqlite3.Error as error:
+            if not self._unsaved:
+                self.saveFailed.emit(error)
+            self._unsaved[message.id] = (writing, message)
+            start_unless_running(self._saver)
+        else:
+            writing.saved_tokens = len(writing.tokens)
+            self._unsaved.pop(message.id, None)
 
     def shutdown(self) -> None:
-        """Save what a worker that did not stop in time has left unfinished."""
-        self._saver.stop()
+        """Save what a worker that did not stop in time has left unfinished, and let go of the store."""
         for job in list(self._running):
             self._end(job, "interrupted")
+        self._save_all()
+        self._unsaved.clear()
+        self._saver.stop()

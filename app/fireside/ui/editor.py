@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from PySide6.QtCore import QEvent, QMimeData, Qt, Signal
-from PySide6.QtGui import QInputMethodEvent, QKeyEvent, QTextCursor
+from PySide6.QtGui import QDropEvent, QInputMethodEvent, QKeyEvent, QTextCursor
 from PySide6.QtWidgets import QPlainTextEdit
 
 from fireside.ui import theme
@@ -12,6 +12,14 @@ from fireside.ui.widgets import set_role
 
 def local_files(data: QMimeData) -> list[Path]:
     return [Path(url.toLocalFile()) for url in data.urls() if url.isLocalFile()]
+
+
+def take_files(event: QDropEvent) -> list[Path]:
+    """Accept dragged files as a copy: after a move, the file manager would delete the originals."""
+    if files := local_files(event.mimeData()):
+        event.setDropAction(Qt.DropAction.CopyAction)
+        event.accept()
+    return files
 
 
 class Editor(QPlainTextEdit):
@@ -77,6 +85,10 @@ class Editor(QPlainTextEdit):
             super().keyPressEvent(event)
             if key in (Qt.Key.Key_Up, Qt.Key.Key_Down) and self.textCursor().position() == before:
                 self.recalled.emit(-1 if key == Qt.Key.Key_Up else 1)
+
+    def dropEvent(self, event: QDropEvent) -> None:
+        super().dropEvent(event)
+        take_files(event)
 
     def canInsertFromMimeData(self, source: QMimeData) -> bool:
         return source.hasUrls() or super().canInsertFromMimeData(source)

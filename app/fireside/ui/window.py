@@ -3,6 +3,7 @@
 import re
 import sqlite3
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from PySide6.QtCore import QByteArray, QSize, QStandardPaths, Qt
@@ -21,7 +22,7 @@ from fireside.services.models import ModelService
 from fireside.services.supplies import SupplyService
 from fireside.ui import dialogs, settings_panel, sidebar, theme
 from fireside.ui.chat_page import ChatPage
-from fireside.ui.editor import local_files
+from fireside.ui.editor import take_files
 from fireside.ui.menus import Menus
 from fireside.ui.models.tray import DownloadTray
 from fireside.ui.transcript.message import Surroundings
@@ -77,6 +78,7 @@ class Window(QMainWindow):
         page.header.settings.clicked.connect(self.toggle_settings)
         page.composer.editor.filesGiven.connect(self._take_files)
         self.chats.pathChanged.connect(self._refocus)
+        self.chats.saveFailed.connect(self.report)
         self.models.modelChosen.connect(self.use_model)
         self.models.libraryChanged.connect(self._library_changed)
         self.models.modelDeleted.connect(self._model_deleted)
@@ -253,11 +255,11 @@ class Window(QMainWindow):
                 self.files.attach([path])
 
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
-        event.setAccepted(bool(local_files(event.mimeData())))
+        event.setAccepted(bool(take_files(event)))
 
     def dropEvent(self, event: QDropEvent) -> None:
         self.show_chat()
-        self._take_files(local_files(event.mimeData()))
+        self._take_files(take_files(event))
 
     def export_chats(self, chat_id: int | None = None) -> None:
         chats = [chat for chat in self._store.chats() if chat_id in (chat.id, None)]
@@ -296,9 +298,7 @@ class Window(QMainWindow):
         self.page.notices.tell("store", said, *remedies, problem=True)
 
     def _start_afresh(self, error: Exception) -> None:
-        self._store.start_afresh(str(error))
-        self.chats.open()
-        self.sidebar.refresh()
+        self.chats.start_afresh(str(error))
         self.page.notices.tell("store", self._store.problem or "")
 
     def closeEvent(self, event: QCloseEvent) -> None:
@@ -310,7 +310,9 @@ class Window(QMainWindow):
         self.models.shutdown()
         self.stopped_cleanly = self.engine.shutdown(timeout=1.2)
         self.meter.shutdown()
-        self.chats.shutdown()
         self.stopped_cleanly &= self.files.background.close(0.5) & self.supplies.background.close(0.3)
         self._store.remember("geometry", bytes(self.saveGeometry().toBase64().data()).decode())
-        self._store.close()
+        with ExitStack() as last:  # one that cannot be saved does not keep the other from it
+            last.callback(self._store.close)
+            last.callback(self.engine.settings.save)
+            self.chats.shutdown()

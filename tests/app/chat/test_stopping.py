@@ -129,3 +129,19 @@ def test_the_worker_serves_several_requests_and_outlives_a_bad_one(model):
     assert running.close(60)
     assert [type(endings[job]) for job in (1, 3, 4, 5)] == [Failure, Reply, Failure, Reply]
     assert endings[3].tokens == endings[5].tokens
+
+
+@pytest.mark.parametrize("how", ["stop the reply", "clear the draft"])
+def test_reading_ahead_ends_with_the_text_that_it_was_for(user, endless, how):
+    meter, endings = user.open(endless, batch_size=1).window.meter, {}
+    user.engine.reported.connect(lambda all: endings.update({r.request_id: r for r in all if isinstance(r, Reply)}))
+    user.write("x " * 50_000)
+    user.wait(lambda: meter._reading_job)
+    job = meter._reading_job
+    if how == "stop the reply":
+        user.send("")
+        user.press("Esc")
+    else:
+        user.composer.editor.clear()
+    user.wait(lambda: job in endings)
+    assert endings[job].finish == "cancelled"

@@ -1,9 +1,11 @@
 import dataclasses
 import sqlite3
+import sys
 
 import pytest
 
 from fireside.core.chats import Attachment, Chat, Draft, Message, Record, Token, title_for
+from fireside.core.settings import Settings
 from fireside.core.store import FORMAT, Store, StoreError
 
 
@@ -125,3 +127,10 @@ def test_a_newer_store_is_left_untouched(fireside_home):
 )
 def test_titles(text, title):
     assert title_for(Message("user", text, attachments=(Attachment("a.pdf", "x"),))) == title
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such permissions")
+def test_chats_and_settings_are_private_even_in_a_folder_that_is_not(store, fireside_home):
+    store.add_chat(Chat())
+    Settings().save()
+    assert {path.stat().st_mode & 0o777 for path in fireside_home.iterdir()} == {0o600}

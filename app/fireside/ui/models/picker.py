@@ -9,6 +9,7 @@ from PySide6.QtWidgets import QButtonGroup, QFileDialog, QStackedWidget, QWidget
 from fireside.core.models.orders import Order
 from fireside.core.models.places import found_at
 from fireside.services.models import ModelService
+from fireside.ui.editor import take_files
 from fireside.ui.models.discover import DiscoverView
 from fireside.ui.models.mine import MyModelsView
 from fireside.ui.models.parts import PICKER_WIDTH, centred, holding, prose
@@ -107,14 +108,10 @@ class ModelPicker(Card):
         self.mine.select(found_at(paths[0], "").path if paths[0].name else paths[0])
 
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
-        if _dropped(event):
-            event.setDropAction(Qt.DropAction.CopyAction)  # a move would have the file manager delete the original
-            event.accept()
+        take_files(event)
 
     def dropEvent(self, event: QDropEvent) -> None:
-        if paths := _dropped(event):
-            event.setDropAction(Qt.DropAction.CopyAction)
-            event.accept()
+        if paths := take_files(event):
             self.add(paths)
 
     def keyPressEvent(self, event: QKeyEvent) -> None:
@@ -122,7 +119,3 @@ class ModelPicker(Card):
             self.closed.emit()
         else:
             super().keyPressEvent(event)
-
-
-def _dropped(event: QDropEvent) -> list[Path]:
-    return [Path(url.toLocalFile()) for url in event.mimeData().urls() if url.isLocalFile()]
