@@ -35,6 +35,8 @@ _INKS = (
 )
 _OPEN_CODE_LINES = 5  # at least this many of a growing code block's last lines are highlighted again
 _LONGEST_CONSTRUCT = 150
+LONGEST_OPEN = 4000  # characters parsed in one go; a longer paragraph, item or table is shown in parts
+_ITEM_START = re.compile(r"[\s>]*(?:(?:[-+*]|\d+[.)])\s+)*")
 
 
 class Style(enum.IntFlag):
@@ -67,6 +69,7 @@ class Block(NamedTuple):
     quoted: bool = False
     marker: str = ""  # of the list item that it opens
     cell: tuple[int, int, int, str] = (0, 0, 0, "")  # row, column, columns, alignment
+    joined: bool = False  # the rest of a line of code that was too long for one block
 
     @property
     def text(self) -> str:
@@ -103,25 +106,62 @@ class Outline:
         self.waiting = False  # something was not supplied yet: feed the source again when it is
         self._frozen_blocks = 0
         self._frozen_offset = 0
-        self._fence = ""  # the opening line of the code block in which the frozen part ends
+        self._lead = ""  # Markdown that reopens the items, code block or table in which the frozen part ends
 
     def feed(self, source: str) -> int:
         """Returns the index of the first block that may have changed."""
         first = self._frozen_blocks
-        self._text = self._fence + source[self._frozen_offset :].translate(_STRUCTURAL)
-        self._shift = self._frozen_offset - len(self._fence)
+        while (start := self._frozen_offset) + LONGEST_OPEN < len(source):
+            end = start + _cut(source[start : start + LONGEST_OPEN])
+            tokens = self._parse(source, end)
+            if self.waiting:
+                return first
+            if self._frozen_offset == start:  # nothing ends in all that, as when a model is in a loop
+                self._lead = self._reopening(tokens)
+                self._frozen_blocks, self._frozen_offset = len(self.blocks), end
+        self._parse(source, len(source))
+        return first
+
+    def _parse(self, source: str, end: int) -> list[Token]:
+        start = self._frozen_offset
+        self._text = self._lead + source[start:end].translate(_STRUCTURAL)
+        self._shift, self._mid_line = start - len(self._lead), source[start - 1 : start] not in ("", "\n")
         self._lines = list(itertools.accumulate((len(line) + 1 for line in self._text.split("\n")), initial=0))
         self._cursor, self.waiting = 0, False
         self._restart: tuple[int, int, str] | None = None
-        del self.blocks[first:]
-        self._walk(parser().parse(self._text))
+        del self.blocks[self._frozen_blocks :]
+        self._walk(tokens := parser().parse(self._text))
         if self._restart and not self.waiting:
-            self._frozen_blocks, self._frozen_offset, self._fence = self._restart
-        return first
+            self._frozen_blocks, self._frozen_offset, self._lead = self._restart
+        return tokens
+
+    def _reopening(self, tokens: Sequence[Token]) -> str:
+        """The lead for what follows the text that was just parsed."""
+        last = max((index for index, token in enumerate(tokens) if token.map), default=-1)
+        around: list[Token] = []
+        for token in tokens[: last + 1]:
+            around = around[:-1] if token.nesting < 0 else [*around, token] if token.nesting else around
+        lines: dict[int, str] = {}
+        for token in (*around, *tokens[last : last + 1]):
+            first, end = token.map or (0, 0)
+            line = self._text[self._lines[first] : self._lines[first + 1]]
+            if token.type == "list_item_open" and (marker := _ITEM_START.match(line)):
+                lines[first] = marker[0].rstrip("\n") + "x\n\n"
+            elif token.type == "table_open" and self._text.endswith("\n"):
+                lines[first] = self._text[self._lines[first] : self._lines[first + 2]]
+            elif token.type == "fence" and end - first - 1 == len(_code_lines(token)) and line.endswith("\n"):
+                margin = re.sub(r"[^>\s]", " ", line.partition(token.markup)[0])
+                lines[first] = line + ("" if self._text.endswith("\n") else margin)
+                if not token.content and not self._in_lead(first):
+                    self.blocks.pop()  # the blank line that an empty code block shows
+        return "".join(lines.values())
+
+    def _in_lead(self, line: int) -> bool:
+        return self._lines[line + 1] <= len(self._lead)
 
     def _may_restart(self, line: int, fence: str = "") -> None:
         # What a line belongs to is settled once it and the next are whole (the next may make it a table's head).
-        if line + 3 < len(self._lines) and (line or not self._fence):
+        if line + 3 < len(self._lines) and self._lines[line] >= len(self._lead):
             self._restart = (len(self.blocks), self._lines[line] + self._shift, fence)
 
     def _walk(self, tokens: Sequence[Token]) -> None:
@@ -137,7 +177,8 @@ class Outline:
                 if place.marker:  # an item with nothing of its own
                     self.blocks.append(place)
                 marker = f"{token.info}{token.markup}" if token.info else "•"
-                place = place._replace(indent=place.indent + token.nesting, marker=marker if token.nesting > 0 else "")
+                opens = token.map and not self._in_lead(token.map[0])
+                place = place._replace(indent=place.indent + token.nesting, marker=marker if opens else "")
                 self._find(marker if token.info and token.nesting > 0 else "")
             elif kind in ("blockquote_open", "blockquote_close"):
                 quotes += token.nesting
@@ -155,7 +196,7 @@ class Outline:
                     cell = (row, column, columns, str(opener.attrGet("style") or "").rpartition(":")[2])
                     self.blocks.append(place._replace(kind="cell", runs=tuple(self._runs(token)), cell=cell))
                     column += 1
-                else:
+                elif not (kind == "inline" and token.map and self._in_lead(token.map[0])):
                     self._leaf(token, opener, place)
                 place = place._replace(marker="")
 
@@ -211,8 +252,11 @@ class Outline:
         assert token.map
         first = token.map[0] + (token.type == "fence")
         language = next(iter(token.info.split()), "")
-        if not (self._fence and token.map[0] == 0):
+        continued = self._in_lead(token.map[0]) and any(each.kind in ("language", "code") for each in self.blocks[-1:])
+        if not continued:
             self.blocks.append(place._replace(kind="language", runs=(Run(language, self._find(language)),)))
+        elif not token.content:
+            return
         try:
             lexer = self._supplies.lexer(language.lower()) if language else None
         except LookupError:
@@ -230,7 +274,20 @@ class Outline:
             for text, ink in pieces or [("", "")]:
                 runs.append(Run(text, offset, Style.NONE, ink))
                 offset += len(text)
-            self.blocks.append(place._replace(kind="code", runs=tuple(runs)))
+            joined = continued and self._mid_line and not number
+            self.blocks.append(place._replace(kind="code", runs=tuple(runs), joined=joined))
+
+
+def _cut(text: str) -> int:
+    """Where to end a part: in the second half after a line, or else after a word, but never within a margin."""
+    half = len(text) // 2
+    end = text.rfind("\n", half) + 1 or text.rfind(" ", half) + 1 or len(text)
+    line = text.rfind("\n", 0, end) + 1
+    return line if line and not text[line:end].strip(" \t>") else end
+
+
+def _code_lines(fence: Token) -> list[str]:
+    return fence.content.removesuffix("\n").split("\n") if fence.content else []
 
 
 def _in_row(token: Token) -> bool:

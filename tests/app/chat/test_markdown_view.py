@@ -4,6 +4,7 @@ import pytest
 from PySide6.QtCore import QObject, Qt
 from PySide6.QtGui import QDesktopServices, QGuiApplication, QTextCursor
 
+from fireside.core import outline
 from fireside.services.supplies import SupplyService
 from fireside.ui import theme
 from fireside.ui.transcript.text import TextView
@@ -170,3 +171,46 @@ def test_text_meets_wcag_aa_on_every_fill(colours):
     for pair in (*pairs, ("on_accent", "accent"), ("on_accent", "accent_hover"), ("text", "selection")):
         low, high = sorted(map(luminance, pair))
         assert high / low >= 4.5, pair
+
+
+@pytest.fixture
+def short_blocks(monkeypatch):
+    monkeypatch.setattr(outline, "LONGEST_OPEN", 200)
+
+
+@pytest.mark.parametrize(
+    ("start", "again", "end"),
+    [
+        ("", "word\n", ""),
+        ("", "word ", ""),
+        ("", "> word\n", ""),
+        ("- top\n  - middle\n", "    - word\n", ""),
+        ("| a | b |\n|---|---|\n", "| word | 1 |\n", ""),
+        ('```python\n"""\n', "word\n", "```"),
+        ("1. Step\n\n   ```\n", "   word\n", "   ```"),
+    ],
+)
+def test_an_endless_block_is_parsed_and_laid_out_in_parts(qtbot, show, short_blocks, monkeypatch, start, again, end):
+    parse, sizes = outline.parser().parse, []
+    monkeypatch.setattr(outline.parser(), "parse", lambda text: sizes.append(len(text)) or parse(text))
+    source = start + again * 200 + end + "\n\nAfter"
+    whole, streamed = show(source), show("")
+    for length in range(0, len(source) + 37, 37):
+        streamed.set_source(source[:length])
+    qtbot.waitUntil(lambda: streamed.complete, timeout=60_000)
+    blocks = whole.builder.blocks
+    assert max(sizes) < 300
+    assert (streamed.builder.blocks, streamed.toPlainText()) == (blocks, whole.toPlainText())
+    assert whole.toPlainText().count("word") == 200
+    assert len({(block.kind, block.indent, block.quoted) for block in blocks if "word" in block.text}) == 1
+    assert (blocks[-1].kind, blocks[-1].text, blocks[-1].indent) == ("text", "After", 0)
+
+
+@pytest.mark.parametrize("margin", ["", "   "])
+@pytest.mark.parametrize("seed", range(6))
+def test_code_shown_in_parts_is_copied_exactly(show, short_blocks, margin, seed):
+    chance = random.Random(seed)
+    code = "\n".join(chance.choice(["x", "y ", "  z"]) * chance.choice([0, 1, 9, 300]) for _ in range(12)) + "."
+    fenced = "".join(f"{margin}{line}\n" for line in ("```", *code.split("\n"), "```"))
+    view = show("a" * chance.randrange(190) + "\n\n" + "1. Step\n" * bool(margin) + fenced)
+    assert view.code(0) == code

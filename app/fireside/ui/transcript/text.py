@@ -4,7 +4,6 @@ import bisect
 import functools
 import itertools
 import math
-import time
 from collections.abc import Iterator, Sequence
 
 from PySide6.QtCore import QEvent, QMimeData, QPoint, QPointF, QRectF, QSize, Qt, QUrl, Signal
@@ -21,7 +20,7 @@ from PySide6.QtGui import (
 )
 from PySide6.QtWidgets import QFrame, QSizePolicy, QTextEdit
 
-from fireside.core.outline import Outline, Style, plain_blocks
+from fireside.core.outline import Block, Outline, Style, plain_blocks
 from fireside.services.supplies import SupplyService
 from fireside.services.timing import timer
 from fireside.ui import theme
@@ -29,8 +28,13 @@ from fireside.ui.transcript.document import CODE_PADDING, INLINE_CODE_PADDING, B
 from fireside.ui.widgets import CopyButton, set_tip
 
 CHUNK = 3000  # characters laid out in one go; a longer text takes several turns of the event loop
-SLOW = 0.06  # seconds
 Span = tuple[int, int]
+
+
+def _rejoined(blocks: Sequence[Block], texts: Sequence[str]) -> str:
+    """The text of these blocks, with line ends only where the source has them."""
+    joined = {number for number, block in enumerate(blocks) if block.joined}
+    return "".join(text if not number or number in joined else "\n" + text for number, text in enumerate(texts))
 
 
 class TextView(QTextEdit):
@@ -87,7 +91,7 @@ class TextView(QTextEdit):
             return
         if self._shown == len(self.source) and not self._outline.waiting:
             return
-        began, self._shown = time.thread_time(), min(len(self.source), self._shown + CHUNK)
+        self._shown = min(len(self.source), self._shown + CHUNK)
         first = self._outline.feed(self.source[: self._shown])
         self._find_cards(first)
         selection = self.textCursor()
@@ -98,11 +102,8 @@ class TextView(QTextEdit):
                 selection.setPosition(min(end, self.document().characterCount() - 1), mode)
             self.setTextCursor(selection)
         self._fit()
-        cost = time.thread_time() - began
-        if cost > SLOW:  # one enormous block, as from a model in a loop: leave most of the time to the user
-            self._feeder.start(round(3000 * cost))
-        elif self._shown < len(self.source) and not self._outline.waiting:
-            self._feeder.start(1)
+        if self._shown < len(self.source) and not self._outline.waiting:
+            self._feeder.start()
 
     def _find_cards(self, first: int) -> None:
         blocks = self._outline.blocks
@@ -123,7 +124,8 @@ class TextView(QTextEdit):
 
     def code(self, number: int) -> str:
         top, bottom = self._cards[number]
-        return "\n".join(block.text for block in self.builder.blocks[top + 1 : bottom + 1])
+        blocks = self.builder.blocks[top + 1 : bottom + 1]
+        return _rejoined(blocks, [block.text for block in blocks])
 
     def _fit(self) -> None:
         if not self.isVisible():
@@ -290,7 +292,8 @@ class TextView(QTextEdit):
         (first_block, low, _, first), (last_block, last_low, high, last) = placed[touched[0]], placed[touched[-1]]
         in_code = all(builder.blocks[index].kind == "code" for index in indices)
         if in_code or (len(touched) == 1 and not first.style & Style.MATHS):
-            return cursor.selectedText().replace("\u2029", "\n").replace("\u2028", "\n")
+            blocks = [builder.blocks[index] for index in indices]
+            return _rejoined(blocks, cursor.selectedText().split("\u2029")).replace("\u2028", "\n")
         if start == 0 and end == self.document().characterCount() - 1:
             return self.source
         begin = first.offset + characters(first, max(start - low, 0))
