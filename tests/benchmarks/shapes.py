@@ -39,6 +39,7 @@ def gemma4(layers, period, shared, per_layer):
         "attention.sliding_window_pattern": [index % period < period - 1 for index in range(layers)],
         "attention.shared_kv_layers": shared,
         "attention.key_length_swa": 256,
+        "rope.dimension_count_swa": 256,
         "embedding_length_per_layer_input": per_layer,
         "rope.freq_base": 1e6,
     }

@@ -142,14 +142,20 @@ class Settings:
                 self._writable = False
                 self.problem = f"{self.path} is from a newer Fireside. It is left untouched, and defaults apply."
                 return
+            wrong: list[str] = []
             self._global, self._models, self._presets, self._separate = (
-                _checked(saved.get("global", {})),
-                {name: _checked(values) for name, values in saved.get("models", {}).items()},
-                {name: _checked(values) for name, values in saved.get("presets", {}).items()},
+                _checked(saved.get("global", {}), wrong),
+                {name: _checked(values, wrong) for name, values in saved.get("models", {}).items()},
+                {name: _checked(values, wrong) for name, values in saved.get("presets", {}).items()},
                 set(saved.get("separate", ())),
             )
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
             self.problem = f"The settings were damaged ({error}) and were moved to {set_aside(self.path)}."
+            return
+        if wrong:
+            old = set_aside(self.path)
+            self.problem = f"A setting was damaged, and has its default again: {wrong[0]} The old file is {old}."
+            self.save()
 
     def save(self) -> None:
         if self._writable:
@@ -221,7 +227,14 @@ def _key(model: Path) -> str:
     return str(model.resolve())
 
 
-def _checked(values: Values) -> dict[str, Any]:
-    if unknown := values.keys() - SETTINGS.keys():
-        raise ValueError(f"there is no setting {min(unknown)!r}")
-    return {key: SETTINGS[key].check(value) for key, value in values.items()}
+def _checked(values: Values, wrong: list[str]) -> dict[str, Any]:
+    """The sound values. What is wrong with each of the others is added to `wrong`."""
+    sound = {}
+    for key, value in values.items():
+        try:
+            sound[key] = SETTINGS[key].check(value)
+        except KeyError:
+            wrong.append(f"There is no setting {key!r}.")
+        except (ValueError, TypeError) as error:
+            wrong.append(str(error))
+    return sound

@@ -218,7 +218,7 @@ class ModelService(QObject):
         """The model if it is here already: downloaded, or kept by another app under its repository's name."""
         target, folders = (
             self.target(order),
-            (f"/{order.repository}/", f"/models--{order.repository.replace('/', '--')}/"),
+            (f"/{order.folder}/", f"/models--{order.folder.replace('/', '--')}/"),
         )
         for entry in self._entries:
             alike = (entry.path.name, entry.size) == (target.name, order.size)

@@ -75,10 +75,12 @@ class ModelFiles:
 
     def floats(self, weight: Weight) -> Floats:
         """[experts * rows, columns]"""
-        tensor = self._places[weight.name][1]
-        data = np.empty(tensor.size, np.uint8)
-        self.read_into(data, weight.name)
+        tensor, rows = self._places[weight.name][1], weight.locate(np.arange(weight.experts * weight.rows))
+        length, size = tensor.shape[-1], tensor.size // math.prod(tensor.shape[:-1])  # of a row as the file has it
+        first, end = int(rows[0]) * weight.columns // length, -(-(int(rows[-1]) + 1) * weight.columns // length)
+        data = np.empty((end - first) * size, np.uint8)
+        self.read_into(data, weight.name, first * size)
         with np.errstate(all="ignore"):  # a damaged number shows in the logits, where it is reported
-            values = gguf.dequantize(data.reshape(*tensor.shape[:-1], -1), gguf.GGMLQuantizationType[tensor.type])
-        rows, count = values.reshape(-1, weight.columns), weight.experts * weight.rows
-        return rows if count == len(rows) else rows[weight.locate(np.arange(count))]
+            values = gguf.dequantize(data.reshape(-1, size), gguf.GGMLQuantizationType[tensor.type])
+        values = values.reshape(-1, weight.columns)
+        return values if len(values) == len(rows) else values[rows - first * length // weight.columns]

@@ -32,6 +32,15 @@ def test_editing_a_question_branches_and_the_old_branch_is_whole(user, model):
     assert shown(user) == before
 
 
+def test_an_open_edit_survives_a_change_of_theme(user, model):
+    user.open(model).ask("One")
+    user.click(user.views()[0].buttons["edit"])
+    QApplication.focusWidget().setPlainText("Uno")
+    user.window.engine.set(theme="dark", text_size=18)
+    user.press("Return")
+    assert "Uno" in user.sent(user.reply())
+
+
 def test_an_edited_reply_is_continued_from_its_text(user, model):
     user.open(model).ask("One")
     edit(user, user.views()[1], "Certainly, here")

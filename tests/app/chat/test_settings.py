@@ -43,11 +43,21 @@ def test_every_allowed_extreme_is_one_that_the_engine_takes():
             assert getattr(sampling(Settings().values() | {key: SETTINGS[key].check(value)}, Sampling()), key) == value
 
 
-@pytest.mark.parametrize("content", ["{", "[]", '{"global": {"top_p": 7}}', '{"global": {"colour": 1}}'])
+@pytest.mark.parametrize("content", ["{", "[]", '{"global": 7}'])
 def test_a_damaged_file_is_set_aside(fireside_home, content):
     (fireside_home / "settings.json").write_text(content)
     assert "damaged" in Settings().problem
     assert [path.read_text() for path in fireside_home.iterdir()] == [content]
+
+
+@pytest.mark.parametrize("wrong", [{"top_p": 7}, {"colour": 1}])
+def test_one_wrong_value_costs_no_other(fireside_home, wrong):
+    saved = {"global": {"system_prompt": "Mine", **wrong}, "presets": {"Terse": {"temperature": 0.1}}}
+    (fireside_home / "settings.json").write_text(json.dumps(saved))
+    assert "damaged" in Settings().problem
+    again = Settings()
+    assert (again.problem, again.values()["system_prompt"], again.presets()) == (None, "Mine", ["Terse"])
+    assert len(list(fireside_home.iterdir())) == 2
 
 
 def test_a_file_saved_by_notepad_works_and_a_newer_one_is_untouched(fireside_home):

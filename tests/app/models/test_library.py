@@ -246,3 +246,10 @@ def test_a_list_from_the_cache_does_not_import_the_engine(library, place):
     script = "import sys, fireside.cli; fireside.cli.main(['list']); print('fireside_engine' in sys.modules)"
     _, row, imported = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
     assert (row.split()[:2], imported) == (["a", "llama"], "False")
+
+
+def test_each_revision_has_a_place_of_its_own(tmp_path):
+    usual, main, other = (Order("a/b", revision, "c.gguf", 10) for revision in (None, "main", "../refs/pr/1"))
+    assert (usual.key, usual.target(tmp_path)) == (main.key, main.target(tmp_path))
+    assert other.key != usual.key
+    assert other.target(tmp_path) == tmp_path / "a" / "b@..%2Frefs%2Fpr%2F1" / "c.gguf"

@@ -8,6 +8,7 @@ import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import quote
 
 from fireside.core.models.repository import Offer, Repository, is_safe, model_name
 
@@ -31,15 +32,22 @@ class Order:
         return cls(repository.name, repository.revision, offer.path, offer.size, paused)
 
     @property
+    def folder(self) -> str:
+        """Each branch or tag has its own, since they may hold different files of one name."""
+        return (
+            self.repository if self.revision in (None, "main") else f"{self.repository}@{quote(str(self.revision), '')}"
+        )
+
+    @property
     def key(self) -> str:
-        return hashlib.sha256(f"{self.repository}/{self.path}".encode()).hexdigest()[:16]
+        return hashlib.sha256(f"{self.folder}/{self.path}".encode()).hexdigest()[:16]
 
     @property
     def name(self) -> str:
         return model_name(self.path)
 
     def target(self, models: Path) -> Path:
-        return models / self.repository / self.path
+        return models / self.folder / self.path
 
     def staging(self, models: Path) -> Path:
         return models / STAGING / self.key

@@ -46,6 +46,7 @@ class Surroundings:
     models: Callable[[], Sequence[tuple[str, Path]]]
     size: int
     show_doubt: bool
+    edits: dict[int, str] = dataclasses.field(default_factory=dict)  # open ones by message; they outlive their views
 
 
 class MessageView(QWidget):
@@ -89,12 +90,15 @@ class MessageView(QWidget):
 
     def edit(self) -> None:
         editor = Editor(self.tr("Edit message"), self.around.size, lines=(2, 18))
-        editor.setPlainText(self.message.content() if self.message.record else self.message.text)
+        edits, key = self.around.edits, self.message.id
+        editor.setPlainText(edits.setdefault(key, self.message.content() if self.message.record else self.message.text))
         editor.move_to_end()
+        editor.textChanged.connect(lambda: key in edits and edits.update({key: editor.toPlainText()}))
 
         def finish(save: bool) -> None:
             if save and (self.chats.busy or not (editor.text().strip() or self.message.attachments)):
                 return
+            edits.pop(key, None)
             frame.hide()
             frame.deleteLater()
             self.stack.setContentsMargins(OVERHANG, 0, OVERHANG, 0)

@@ -124,6 +124,8 @@ class Transcript(QScrollArea):
             view.body.highlight(self._words)
             if isinstance(view, ReplyView):
                 view.wordPicked.connect(self._open_card)
+            if view.message.id in self.around.edits:
+                view.edit()
         widget.show()
 
     def _remove(self, end: int) -> None:

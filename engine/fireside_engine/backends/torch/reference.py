@@ -92,7 +92,7 @@ class _Run:
     def compute(self, op: Op, rows: int, *inputs: Tensor) -> Tensor:
         match op:
             case ops.Embed():
-                return self.backend.weight(op.table)[list(self.span.tokens[-rows:])]
+                return torch.cat([self.backend.weight(op.table.part(token, 1)) for token in self.span.tokens[-rows:]])
             case ops.Norm():
                 x = inputs[0].unflatten(1, (-1, op.group))
                 x = x - x.mean(-1, keepdim=True) if op.centred else x
