@@ -149,7 +149,7 @@ def random_blocks(random, kind, shape):
     described, code = QUANTISATIONS[kind], gguf.GGMLQuantizationType[kind]
     blocks = random.integers(256, size=(np.prod(shape) // described.columns, described.file_bytes), dtype=np.uint8)
     if described.exponent:
-        blocks[:, 0] = random.integers(120, 124, size=len(blocks))
+        blocks[:, 0] = round(125 - np.log2(shape[-1]) / 2) + random.integers(-1, 2, size=len(blocks))
         return blocks.reshape(*shape[:-1], -1)
     fields = [
         blocks[:, at : at + 2].view(np.float16) for at in (described.factor_at, described.offset_at) if at is not None

@@ -68,7 +68,7 @@ SHAPES = {
         "gemma4",
         262144,
         True,
-        sizes(2, 2816, 2112, 16, [8, 2], 512) | gemma4(2, 2, 0, 0) | experts(128, 8, 704),
+        sizes(2, 2816, 2112, 16, [8, 2], 512) | gemma4(2, 2, 0, 0) | experts(128, 8, 704) | {"final_logit_softcapping": 8.0},
     ),
     "gpt_oss_20b_cut": (
         "gpt-oss",

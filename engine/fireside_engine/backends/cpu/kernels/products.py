@@ -30,6 +30,7 @@ from fireside_engine.backends.cpu.simd import (
     target,
 )
 
+WIDE_LIMIT = 16 * 127.0  # of int16 activations: 32 products with weights in the high byte of an int16 fit int32
 AHEAD = 1536  # bytes between a prefetch and its use
 _SUMS_BYTES = (GROUP + TILE) * WORD
 SCRATCH = 2 * _SUMS_BYTES + UNPACK_SCRATCH + 160 * WORD  # sums of gate and up, then a block being unpacked and parked
@@ -61,7 +62,7 @@ def _write_record(form: Record, record: Pointer, source: Pointer) -> None:
     starts = range(0, form.columns, 32)
     # As integers, the bits of a NaN are larger than those of any number, so that it reaches the scale.
     sizes = reduce(maximum, (absolute((source + at).load(32)).view(i32) for at in starts))
-    scale = sizes.fold(maximum).view(f32) / (127.0 if form.size == 1 else 32767.0)
+    scale = sizes.fold(maximum).view(f32) / (127.0 if form.size == 1 else WIDE_LIMIT)
     inverse = 1.0 / maximum(scale, 1e-30)
     (record + form.scale_at).store(scale)
     for at in starts:
@@ -96,11 +97,11 @@ def _unpack(layout: Layout, address: Pointer, scratch: Pointer) -> Iterator[Valu
     block = PackedBlock(layout, address, scratch)
     for end, levels in zip(range(4, layout.columns + 4, 4), block.levels(), strict=True):
         prefetch(end - 4, 4)
-        yield from (levels.view(i16) << 8 >> 8, levels.view(i16) >> 8) if record.size == 2 else (levels,)
+        yield from (levels.view(i16) << 8, levels.view(i16) & -256) if record.size == 2 else (levels,)
         if end % record.run == 0:
             span = (end - 1) // layout.kind.span
             if record.size == 2:
-                yield block.factor() * block.whole_scale(span).to(f32)
+                yield block.factor() * (1 / 256) * block.whole_scale(span).to(f32)
             elif target().dot == "pairs":
                 yield block.scale(span)
             elif layout.spans > 1:
