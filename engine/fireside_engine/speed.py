@@ -42,6 +42,7 @@ def benchmark(engine: Engine, test: str, repeats: int = 3) -> list[float]:
     reading, count, depth = match[1] == "pp", int(match[2]), int(match[3] or 0)
     if depth + count + (not reading) > engine.context_size:
         raise ContextOverflow(depth + count + (not reading), engine.context_size)
+    engine.clear_cache()  # or a second call would find its prompts there
     random = np.random.default_rng(0)
     earlier = random.integers(engine.tokenizer.size, size=depth).tolist()
 
@@ -52,9 +53,8 @@ def benchmark(engine: Engine, test: str, repeats: int = 3) -> list[float]:
         request = Request(prompt, max_tokens=1 if reading else count + 1, ignore_end=True, sampling=Sampling(seed=0))
         start = time.perf_counter()
         (reply,) = engine.complete([request])
-        return (
-            (len(prompt) - reply.cached_tokens) / (time.perf_counter() - start) if reading else reply.tokens_per_second
-        )
+        seconds = time.perf_counter() - start
+        return (len(prompt) - reply.cached_tokens) / seconds if reading else reply.tokens_per_second
 
     run(min(count, 512 if reading else 4))
     return [run(count) for _ in range(repeats)]

@@ -45,6 +45,8 @@ def gemma4(layers, period, shared, per_layer):
     }
 
 
+LOW_CAP = {"final_logit_softcapping": 8.0}  # or a few random layers give one token all, and hide the other logits
+
 # name -> family, vocabulary, tied output, keys. Those that end in "_cut" have fewer layers than the published model.
 SHAPES = {
     "llama_1b": ("llama", 128256, True, sizes(16, 2048, 8192, 32, 8, 64)),
@@ -68,7 +70,7 @@ SHAPES = {
         "gemma4",
         262144,
         True,
-        sizes(2, 2816, 2112, 16, [8, 2], 512) | gemma4(2, 2, 0, 0) | experts(128, 8, 704) | {"final_logit_softcapping": 8.0},
+        sizes(2, 2816, 2112, 16, [8, 2], 512) | gemma4(2, 2, 0, 0) | experts(128, 8, 704) | LOW_CAP,
     ),
     "gpt_oss_20b_cut": (
         "gpt-oss",
