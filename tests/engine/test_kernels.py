@@ -4,6 +4,7 @@ import threading
 
 import gguf
 import numpy as np
+import psutil
 import pytest
 
 from engine_helpers import error, random_tokens
@@ -88,6 +89,24 @@ def test_the_portable_form_runs_a_whole_model(tmp_path, monkeypatch):
     with Engine(path) as portable, Engine(path, device="reference") as reference:
         assert choose_target(print).register == 0
         assert error(portable.logits(tokens), reference.logits(tokens)) < 1e-2
+
+
+@pytest.mark.skipif(psutil.virtual_memory().available < 10 << 30, reason="needs 5 GB of memory, and room to spare")
+def test_a_tensor_may_pass_4_gib(tmp_path):
+    rows, last = (2**32 // 4096) + 100, np.random.default_rng(0).standard_normal((3, 1024), np.float32)
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "test")
+    writer.add_tensor_info("weights", (rows, 1024), np.dtype(np.float32), rows * 4096)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    with (tmp_path / "m.gguf").open("r+b") as file:  # all the other rows are a hole in the file
+        file.seek(-(-file.seek(0, 2) // 32) * 32 + (rows - 3) * 4096)
+        file.write(last.tobytes())
+    matrix = ops.Weight("weights", "F32", 1, rows, 1024, 0, rows, rows)
+    logits = run(ModelFiles(tmp_path / "m.gguf"), ops.Projection(matrix)(ops.Embed(1024, matrix)), [rows - 1])
+    assert error(logits[:, -3:], last[-1:] @ last.T) < 1e-5
+    assert not logits[:, :-3].any()
 
 
 def test_a_fused_pair_may_mix_types(tmp_path):
