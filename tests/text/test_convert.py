@@ -300,7 +300,11 @@ def test_smollm2_tokenizes_and_templates_as_transformers_does(tmp_path):
     oracle = transformers.PreTrainedTokenizerFast.from_pretrained(source)
     chance = np.random.default_rng(0)
     points = np.concatenate([chance.integers(0, top, 3000) for top in (128, 128, 0x500, 0x3000, 0xD7FF)])
-    text = "".join(map(chr, chance.permutation(points)))
+    characters = list(map(chr, chance.permutation(points)))
+    # Its own tokenizer silently drops the bytes that the vocabulary lacks, where ours puts a visible sign.
+    spelt = {each for each in set(characters) if oracle.decode(oracle.encode(each, add_special_tokens=False)) == each}
+    text = "".join(each for each in characters if each in spelt)
+    assert len(text) > 0.9 * len(characters)
     assert template.tokenizer.encode(text) == oracle.encode(text, add_special_tokens=False)
     chat = [system("Be brief."), user(CORPUS[0]), assistant("Yes. "), user(" 20+20=")]
     assert template.prompt(chat) == oracle.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
