@@ -13,7 +13,8 @@ from fireside_engine.planner import default_threads
 from fireside_engine.requests import Progress, Request, Sampling
 
 COMMON_TYPES = ("Q8_0", "Q4_K", "Q6_K", "Q5_0", "Q4_0")
-STEP_SECONDS = 0.0004  # of a step, for what is not weights: sampling, attention in a short chat, waiting for threads
+STEP_SECONDS = 0.0003  # of a step, for what is not weights: attention in a short chat, waiting for threads
+LOGIT_SECONDS = 3e-9  # to store and sample, for each token of the vocabulary
 _TEST = re.compile(r"(pp|tg)([1-9]\d*)(?:@(\d+))?")
 
 
@@ -28,7 +29,8 @@ def expected_speed(info: ModelInfo, threads: int | None = None) -> float:
     """Tokens per second at the start of a chat. The first call for a type takes a few seconds to calibrate."""
     from fireside_engine.backends.cpu.calibration import bytes_per_second
 
-    return 1 / (info.step_bytes / bytes_per_second(info.step_type, threads or default_threads()) + STEP_SECONDS)
+    reading = info.step_bytes / bytes_per_second(info.step_type, threads or default_threads())
+    return 1 / (reading + STEP_SECONDS + LOGIT_SECONDS * info.vocabulary)
 
 
 def benchmark(engine: Engine, test: str, repeats: int = 3) -> list[float]:

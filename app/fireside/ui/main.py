@@ -64,8 +64,8 @@ def _check_qt() -> str | None:
 
 def share_the_interpreter() -> None:
     """Keep other threads' Python work, and the collector, from stalling the window."""
-    # Each call from Qt into Python may wait one interval for the lock, and a repaint makes dozens.
-    sys.setswitchinterval(0.0005)
+    # Each call from Qt into Python may wait one interval for the lock, and showing a page makes hundreds.
+    sys.setswitchinterval(0.00005)
     gc.freeze()  # the modules never die, and walking them would be most of each full collection
 
 
