@@ -91,7 +91,8 @@ def _unpack(layout: Layout, address: Pointer, scratch: Pointer) -> Iterator[Valu
 
     if isinstance(layout, FloatLayout):
         for column in range(layout.columns):
-            prefetch(column, 1)
+            if layout.size == 2:  # float32 is read so plainly that the processor's own prefetching is quicker
+                prefetch(column, 1)
             yield float_column(layout, address + column * PANEL * layout.size)
         return
     block = PackedBlock(layout, address, scratch)
