@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import threading
@@ -214,6 +215,18 @@ def test_an_interrupted_move_loses_nothing_and_can_be_finished(library, place, t
     assert sources(library) == dict.fromkeys("abc", "Fireside")
     assert len(move(library, tmp_path / "new")) == 2
     assert {entry.path.parent for entry in library.scan() if entry.info} == {tmp_path / "new"}
+
+
+@pytest.mark.parametrize("duplicate", [os.link, shutil.copyfile])
+def test_a_move_that_was_killed_before_the_original_went_can_be_finished(library, place, tmp_path, duplicate):
+    old, new = place(library.folder / "a.gguf"), tmp_path / "new/a.gguf"
+    content = old.read_bytes()
+    new.parent.mkdir()
+    duplicate(old, new)
+    with library.editing() as record:
+        record.folder, record.former_folders = str(new.parent), [str(old.parent)]
+    assert move(library, new.parent) == {old: new}
+    assert ([entry.path for entry in library.scan()], new.read_bytes(), old.exists()) == ([new], content, False)
 
 
 def test_a_move_overwrites_nothing(library, place, tmp_path):

@@ -1,5 +1,6 @@
 """Moving the models folder. At every moment each model is whole in one place, and the library lists it."""
 
+import filecmp
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -42,9 +43,10 @@ def move_models(
             *(list(order.staging(source).rglob("*")) for order in orders.saved_orders(source)),
         ):
             groups.append({file: target / file.relative_to(source) for file in files if file.is_file()})
-    if taken := [new for group in groups for new in group.values() if new.exists()]:
+    placed = {old: new for group in groups for old, new in group.items() if new.exists()}
+    if taken := [new for old, new in placed.items() if not _takes_the_place(old, new, target)]:
         raise ModelsError(f"{taken[0]} is in the way. Move it, or choose another folder.")
-    sizes = {old: old.stat() for group in groups for old in group}
+    sizes = {old: old.stat() for group in groups for old in group if old not in placed}
     copied = sum(status.st_size for status in sizes.values() if status.st_dev != target.stat().st_dev)
     require_space(target, copied, "Moving the models")
 
@@ -74,14 +76,21 @@ def move_models(
     return target
 
 
+def _takes_the_place(old: Path, new: Path, target: Path) -> bool:
+    """Whether `new` is what a move that was killed left of `old`. An unfinished download may have grown since."""
+    if not new.is_file() or new.resolve() == old.resolve():  # through a link, there is only one file
+        return False
+    return orders.STAGING in new.relative_to(target).parts or new.samefile(old) or filecmp.cmp(old, new, shallow=False)
+
+
 def _move_group(group: dict[Path, Path], scratch: Path, advance: Callable[[int], None]) -> None:
     """The originals go last, and only if every copy is in place."""
     scratch.mkdir(parents=True, exist_ok=True)
-    placed = []
+    placed, missing = [], {old: new for old, new in group.items() if not new.exists()}
     try:
-        for index, old in enumerate(group):
+        for index, old in enumerate(missing):
             _duplicate(old, scratch / str(index), advance)
-        for index, new in enumerate(group.values()):
+        for index, new in enumerate(missing.values()):
             new.parent.mkdir(parents=True, exist_ok=True)
             placed.append((scratch / str(index)).rename(new))
         for old in group:
