@@ -8,16 +8,17 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from fireside.commands import terminal
 from fireside.core import documents, settings
+from fireside.core.chats import Message
 from fireside.core.fitting import Fitter
 from fireside.core.models.errors import ModelsError
 from fireside.core.models.library import Library
-from fireside_engine import ContextOverflow, Engine, Event, Failure, Piece, Reading, Reply, TemplateError
+from fireside.core.writing import Opening, Writing
+from fireside_engine import ContextOverflow, Engine, Event, Failure, Piece, Reading, Reply, TemplateError, Tokenizer
 
 MAX_INPUT_BYTES = 16 << 20  # about four million tokens
 _BLOCK = '"""'
@@ -130,17 +131,17 @@ class _Session:
     def answer(self, text: str) -> None:
         """A reply that is stopped stays in the chat, as far as it came."""
         question = {"role": "user", "content": text}
-        said: list[str] = []
+        said = Writing(Message("assistant"), Opening())
+        said.note(settings=self.values)
         try:
             reply = self._generate(self._prompt(question), said)
+            said.finish(reply, self.engine.template.end_markers)
         except ContextOverflow as error:
             raise ModelsError(f"{error} Shorten it, or raise --context-size.") from error
         finally:
-            if answer := "".join(said):
-                shown_ends = self.engine.template.end_markers if self.values["show_special"] else ()
-                content = reduce(str.removesuffix, shown_ends, answer)
-                self.messages += [question, {"role": "assistant", "content": content}]
-                terminal.write("" if answer.endswith("\n") else "\n")
+            if said.text:
+                self.messages += [question, {"role": "assistant", "content": said.message().content()}]
+                terminal.write("" if said.text.endswith("\n") else "\n")
         if reply.finish == "length" and len(reply.tokens) != self.values["max_tokens"]:
             terminal.note(f"The reply was cut off: the context of {self.engine.context_size:,} tokens is full.")
         if self.options.stats:
@@ -158,9 +159,10 @@ class _Session:
         self.dropped = fit.dropped
         return fit.prompt
 
-    def _generate(self, prompt: Sequence[int], said: list[str]) -> Reply:
+    def _generate(self, prompt: Sequence[int], said: Writing) -> Reply:
         """Steps run on their own thread, because Python hears Ctrl+C only between calls, and a step can be long."""
-        request = settings.request(self.values, self.engine.info.sampling, prompt)
+        alternatives = int(self.values["show_special"])  # choices tell where in the text the control tokens lie
+        request = settings.request(self.values, self.engine.info.sampling, prompt, alternatives)
         request_id = self.engine.submit(replace(request, stop=self.options.stop))
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
 
@@ -175,7 +177,7 @@ class _Session:
         worker = threading.Thread(target=step, daemon=True)
         worker.start()
         try:
-            return _show(events, said)
+            return _show(events, said, self.engine.tokenizer)
         except BaseException:
             self.engine.cancel(request_id)
             raise
@@ -183,7 +185,7 @@ class _Session:
             worker.join()
 
 
-def _show(events: "queue.SimpleQueue[Event]", said: list[str]) -> Reply:
+def _show(events: "queue.SimpleQueue[Event]", said: Writing, tokenizer: Tokenizer) -> Reply:
     """The answer goes to standard output and into `said`; reasoning goes to standard error."""
     thinking = False
     with terminal.Status() as status:
@@ -195,7 +197,7 @@ def _show(events: "queue.SimpleQueue[Event]", said: list[str]) -> Reply:
             if isinstance(event, Failure):
                 raise event.error
             if isinstance(event, Reading):
-                if not said and not thinking:
+                if not said.text and not thinking:
                     status.progress("Reading", event.done / event.total)
                 continue
             status.clear()
@@ -207,7 +209,7 @@ def _show(events: "queue.SimpleQueue[Event]", said: list[str]) -> Reply:
                 thinking = False
             if isinstance(event, Reply):
                 return event
-            said.append(event.text)
+            said.add(event, tokenizer)
             terminal.write(event.text)
 
 

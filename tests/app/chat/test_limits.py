@@ -4,6 +4,9 @@ import re
 
 from PySide6.QtWidgets import QLabel, QPlainTextEdit
 
+from fireside import cli
+from fireside.commands import run
+from fireside_engine import Engine
 from tiny import write_model
 
 
@@ -118,3 +121,23 @@ def test_a_broken_template_is_explained_and_can_be_replaced(user, tmp_path):
     user.click("Save", user.dialog())
     assert user.sent(user.ask("Hello")).endswith("[user] Hello<|im_end|>[assistant]")
     assert user.panel().template_origin.text() == "Your own"
+
+
+def test_special_tokens_stay_out_of_the_terminals_next_prompt_too(scripted, monkeypatch, capsys):
+    path, typed, prompts, submit = (
+        scripted("a", "<pad>", "b", "<|im_end|>"),
+        iter(["One", "Two", None]),
+        [],
+        Engine.submit,
+    )
+
+    def spy(engine, request):
+        prompts.append(engine.tokenizer.decode(request.prompt, special=True))
+        return submit(engine, request)
+
+    monkeypatch.setattr(Engine, "submit", spy)
+    monkeypatch.setattr(run, "_read_message", lambda: next(typed))
+    monkeypatch.setattr("sys.stdin.isatty", lambda: True)
+    assert cli.main(["run", str(path), "--show-special", "--threads", "1"]) == 0
+    assert capsys.readouterr().out == "a<pad>b<|im_end|>\n" * 2
+    assert "assistant\nab<|im_end|>\n<|im_start|>user\nTwo" in prompts[1]
