@@ -1,4 +1,4 @@
-"""Prints the window's figures for a model: python tests/benchmarks/window.py MODEL.gguf [--threads N]
+"""Prints the window's figures for a model: python tests/benchmarks/window.py [MODEL.gguf] [--threads N]
 
 It drives the real app in a child process with a fresh home folder. Give it a display and a quiet computer.
 """
@@ -78,6 +78,8 @@ def ask(window, text):
 
 def with_a_model(window, options):
     """A generator that yields conditions to wait for."""
+    from PySide6.QtCore import QEventLoop
+
     from fireside_engine import Engine, Request, Sampling
 
     chats, engine = window.chats, window.engine
@@ -100,7 +102,9 @@ def with_a_model(window, options):
         for _ in range(REPEATS):  # in turns, so that a change of load hits both alike
             api = direct.complete([request])[0].tokens_per_second
             window.retry()
-            yield lambda: not chats.busy
+            loop = QEventLoop()  # polling for the end would take time from the engine
+            chats.replies.busyChanged.connect(loop.quit)
+            loop.exec()
             pairs.append((chats.tree.path()[-1].record.tokens_per_second, api))
             yield pause(0.3)
     speeds = [statistics.median(each) for each in zip(*pairs)]
@@ -123,7 +127,7 @@ def with_a_model(window, options):
 def without_a_model(window):
     from PySide6.QtCore import QEventLoop, QTimer
 
-    from fireside.core.chats import Chat, Message
+    from fireside.core.chats import Chat, Message, Record
 
     yield pause(1)
     loop, before = QEventLoop(), time.process_time()
@@ -131,14 +135,15 @@ def without_a_model(window):
     loop.exec()
     say("Idle use of a core", f"{(time.process_time() - before) / 5:.2%}", "under 1%")
 
-    chats, chance = window.chats, random.Random(1)
+    chats, chance, values = window.chats, random.Random(1), window.engine.values()
     words = ["".join(chance.choices("etaoinshrdlucmf", k=chance.randint(2, 9))) for _ in range(20_000)]
     weights = list(itertools.accumulate(1 / rank for rank in range(1, len(words) + 1)))
 
     def message(number):
         text = " ".join(chance.choices(words, cum_weights=weights, k=40))
         more = "\n\n```python\nprint(1)\n```\n\n- a\n- b" * (number % 2)
-        return Message(("user", "assistant")[number % 2], text + more, id=number + 1, parent_id=number or None), (), ()
+        role, record = ("assistant", Record(settings=values, tokens=60)) if number % 2 else ("user", None)
+        return Message(role, text + more, record=record, id=number + 1, parent_id=number or None), (), ()
 
     made = [chats.store.import_chat(Chat(title=f"Chat {n}"), map(message, range(2000))) for n in range(50)]
     times = []
@@ -182,7 +187,7 @@ def drive(options):
         yield lambda: window.windowHandle().isExposed()
         window.repaint()
         say("Window up", f"{time.time() - options.launched:.2f} s", "under 1.5 s")
-        yield from with_a_model(window, options)
+        yield from with_a_model(window, options) if options.model else ()
         yield from () if options.model_only else without_a_model(window)
         window.close()
 
@@ -201,7 +206,7 @@ def drive(options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=lambda text: Path(text).absolute())
+    parser.add_argument("model", nargs="?", type=lambda text: Path(text).absolute())
     parser.add_argument("--threads", type=int)
     parser.add_argument("--model-only", action="store_true", help="skip the figures that need no model")
     parser.add_argument("--launched", type=float, help=argparse.SUPPRESS)

@@ -144,8 +144,10 @@ class Tree:
     def path(self) -> list[Message]:
         """The messages on screen."""
         path: list[Message] = []
-        while children := self.children(path[-1].id if path else None):
-            path.append(max(children, key=lambda message: message.chosen))
+        messages, last = self.messages, None
+        while children := self._children.get(last):
+            last = children[0] if len(children) == 1 else max(children, key=lambda each: messages[each].chosen)
+            path.append(messages[last])
         return path
 
     def lineage(self, message_id: int | None) -> list[Message]:

@@ -5,7 +5,9 @@ import re
 
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock, paragraph
+from markdown_it.rules_core import StateCore
 from markdown_it.rules_inline import StateInline
+from markdown_it.token import Token
 from mdit_py_plugins.dollarmath.index import math_inline_dollar
 
 LONGEST_FORMULA = 2000
@@ -16,6 +18,24 @@ _DISPLAY_ENDS = {"$$": "$$", "\\[": "\\]"}
 
 @functools.cache
 def parser() -> MarkdownIt:
+    """A growing reply's last paragraphs are parsed many times over, so those that did not change are remembered."""
+    markdown, inline = _dialect(), _dialect()
+
+    @functools.lru_cache(maxsize=32)
+    def children(content: str) -> list[Token] | None:
+        return inline.parseInline(content)[0].children
+
+    def fill(state: StateCore) -> None:
+        for token in state.tokens:
+            if token.type == "inline":
+                token.children = children(token.content)
+
+    markdown.core.ruler.at("inline", fill)
+    markdown.core.ruler.enableOnly(["normalize", "block", "inline"])  # the later rules would alter shared tokens
+    return markdown
+
+
+def _dialect() -> MarkdownIt:
     # Without link definitions, no block depends on a later one, so finished blocks never change.
     markdown = MarkdownIt("js-default", {"breaks": True, "maxNesting": DEEPEST + 4}).disable(
         ["image", "entity", "reference"]

@@ -1,6 +1,5 @@
 """Growing Markdown as a flat list of styled blocks that know where in the source they came from."""
 
-import enum
 import functools
 import itertools
 import re
@@ -35,18 +34,15 @@ _INKS = (
 )
 _OPEN_CODE_LINES = 5  # at least this many of a growing code block's last lines are highlighted again
 _LONGEST_CONSTRUCT = 150
+_LONGEST_LABEL = 40  # more than this after an opening fence is shown as code
 LONGEST_OPEN = 4000  # characters parsed in one go; a longer paragraph, item or table is shown in parts
 _ITEM_START = re.compile(r"[\s>]*(?:(?:[-+*]|\d+[.)])\s+)*")
 
 
-class Style(enum.IntFlag):
-    NONE = 0
-    BOLD = enum.auto()
-    ITALIC = enum.auto()
-    STRUCK = enum.auto()
-    CODE = enum.auto()
-    LINK = enum.auto()
-    MATHS = enum.auto()
+class Style:
+    """Bits of a run's style. They are tested at every repaint, where an enum's arithmetic would be most of the work."""
+
+    NONE, BOLD, ITALIC, STRUCK, CODE, LINK, MATHS = 0, 1, 2, 4, 8, 16, 32
 
 
 _STYLES = {"strong": Style.BOLD, "em": Style.ITALIC, "s": Style.STRUCK, "link": Style.LINK}
@@ -55,7 +51,7 @@ _STYLES = {"strong": Style.BOLD, "em": Style.ITALIC, "s": Style.STRUCK, "link": 
 class Run(NamedTuple):
     text: str
     offset: int  # of its text in the source
-    style: Style = Style.NONE
+    style: int = Style.NONE
     detail: str = ""  # a link's address, or the name of a colour in code
 
 
@@ -149,10 +145,10 @@ class Outline:
                 lines[first] = marker[0].rstrip("\n") + "x\n\n"
             elif token.type == "table_open" and self._text.endswith("\n"):
                 lines[first] = self._text[self._lines[first] : self._lines[first + 2]]
-            elif token.type == "fence" and end - first - 1 == len(_code_lines(token)) and line.endswith("\n"):
+            elif token.type == "fence" and end - first - 1 == len(_code_lines(token)):
                 margin = re.sub(r"[^>\s]", " ", line.partition(token.markup)[0])
-                lines[first] = line + ("" if self._text.endswith("\n") else margin)
-                if not token.content and not self._in_lead(first):
+                lines[first] = _opening(line, token) + ("" if self._text.endswith("\n") else margin)
+                if not token.content and not self._in_lead(first) and _label(token) == token.info.strip():
                     self.blocks.pop()  # the blank line that an empty code block shows
         return "".join(lines.values())
 
@@ -251,18 +247,21 @@ class Outline:
     def _code(self, token: Token, place: Block) -> None:
         assert token.map
         first = token.map[0] + (token.type == "fence")
-        language = next(iter(token.info.split()), "")
+        label, info = _label(token), token.info.lstrip()
+        language = next(iter(label.split()), "")
         continued = self._in_lead(token.map[0]) and any(each.kind in ("language", "code") for each in self.blocks[-1:])
         if not continued:
-            self.blocks.append(place._replace(kind="language", runs=(Run(language, self._find(language)),)))
-        elif not token.content:
+            self.blocks.append(place._replace(kind="language", runs=(Run(label, self._find(label)),)))
+        if overlong := label != info.rstrip():
+            self.blocks.append(place._replace(kind="code", runs=(Run(info, self._find(info)),)))
+        if not token.content and (continued or overlong):
             return
         try:
             lexer = self._supplies.lexer(language.lower()) if language else None
         except LookupError:
             lexer, self.waiting = None, True
         lines = list(_highlight(token.content.removesuffix("\n"), lexer))
-        fence = self._text[self._lines[first - 1] : self._lines[first]] if token.type == "fence" else ""
+        fence = _opening(self._text[self._lines[first - 1] : self._lines[first]], token) if token.markup else ""
         for number, (pieces, fresh) in enumerate(lines):
             line = min(first + number, len(self._lines) - 2)
             # An indented line may lie in a construct that the lexer must remember, such as a script in a page.
@@ -284,6 +283,15 @@ def _cut(text: str) -> int:
     end = text.rfind("\n", half) + 1 or text.rfind(" ", half) + 1 or len(text)
     line = text.rfind("\n", 0, end) + 1
     return line if line and not text[line:end].strip(" \t>") else end
+
+
+def _label(fence: Token) -> str:
+    return info if len(info := fence.info.strip()) <= _LONGEST_LABEL else ""
+
+
+def _opening(line: str, fence: Token) -> str:
+    """A whole line that opens the same code block."""
+    return f"{line.partition(fence.markup)[0]}{fence.markup}{_label(fence)}\n"
 
 
 def _code_lines(fence: Token) -> list[str]:

@@ -157,7 +157,11 @@ class Store:
 
     def _messages(self, condition: str, *values: object) -> list[Message]:
         rows = self._database.execute(f"SELECT {_FIELDS} FROM messages WHERE {condition}", values)
-        return [_message(*row) for row in rows]
+        roles, texts, reasonings, files, states, errors, records, *rest, rivals = list(zip(*rows)) or [()] * 13
+        # As one document, a long chat's records are read sooner, and share the strings of their keys.
+        made = (each and Record(**each) for each in json.loads(f"[{','.join(each or 'null' for each in records)}]"))
+        columns = (roles, texts, reasonings, map(_load_attachments, files), states, errors, made, *rest)
+        return list(map(Message, *columns, map(bool, rivals)))
 
     def add(self, message: Message) -> Message:
         """Save a new message, as the chosen one among its siblings."""
@@ -310,15 +314,6 @@ def is_damage(error: sqlite3.Error) -> bool:
 def _indexed(text: str) -> str:
     """Makes each character of an unspaced script a word, so that a phrase query finds any run of them."""
     return _UNSPACED.sub(r" \g<0> ", text)
-
-
-def _message(
-    role: str, text: str, reasoning: str, files: str, state: Any, error: str, record: str | None, *rest: Any
-) -> Message:
-    made = Record(**json.loads(record)) if record else None
-    return Message(
-        role, text, reasoning, _load_attachments(files), state, error, made, *rest[:-1], rival=bool(rest[-1])
-    )  # type: ignore[misc]
 
 
 def _dump_record(record: Record | None) -> str | None:

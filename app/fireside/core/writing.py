@@ -57,12 +57,13 @@ class Opening:
 
 class Writing:
     def __init__(self, message: Message, opening: Opening) -> None:
-        self._message, self.id = message, message.id
+        self._message, self.id, self.chat_id = message, message.id, message.chat_id
         self.text, self.reasoning = opening.text, opening.reasoning
         self.tokens = list(opening.tokens)
         self.saved_tokens = 0
         self.unsaved_prompt: Sequence[int] = ()
         self._special = list(opening.special)
+        self._spellings: dict[int, str] = {}  # of alternatives, which are mostly the same few words
         self._thought_before = opening.thinking_seconds
         self._thinking: tuple[float, float] | None = None  # when its first and its latest piece came
         self._record = Record(
@@ -91,7 +92,9 @@ class Writing:
             self._special.append((start, end))
         elif settled and piece.text and word:
             for token, logprob in choice.alternatives:
-                if text := _whole(tokenizer.token_bytes(token)):
+                if (text := self._spellings.get(token)) is None:
+                    text = self._spellings[token] = _whole(tokenizer.token_bytes(token))
+                if text:
                     alternatives.append((token, round(logprob, 3), text))
         return Token(choice.token, round(choice.logprob, 3), start, end, len(self.reasoning), settled, alternatives)
 

@@ -56,7 +56,7 @@ class ChatService(QObject):
     @property
     def busy(self) -> bool:
         """Whether a reply is being written in the open chat."""
-        return bool(self.replies.messages(self.chat.id))
+        return self.replies.any_in(self.chat.id)
 
     def open(self, chat_id: int = NEW_CHAT) -> None:
         self._save_drafts()

@@ -16,7 +16,7 @@ from fireside.services.timing import timer
 from fireside_engine import Cancelled, ModelInfo, Piece, default_threads
 
 # The share of the time that redrawing may use. It holds the interpreter lock, and often one of the engine's cores too.
-DRAWING_SHARE, DRAWING_SHARE_OF_SPARE_CORE = 0.04, 0.08
+DRAWING_SHARE, DRAWING_SHARE_OF_SPARE_CORE = 0.025, 0.08
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.033, 0.15
 RELOAD_DELAY_MS = 700
 

@@ -18,7 +18,7 @@ from fireside.services.engine import EngineService
 from fireside.services.timing import start_unless_running, timer
 from fireside_engine import Cancelled, ContextOverflow, Failure, Piece, Reading, Reply
 
-SAVE_EVERY_MS = 400
+SAVE_EVERY_MS = 700
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,8 +80,10 @@ class ReplyService(QObject):
 
     def messages(self, chat_id: int | None = None) -> list[Message]:
         """The replies in progress, as they are now."""
-        messages = (running.writing.message() for running in self._running.values())
-        return [message for message in messages if chat_id in (message.chat_id, None)]
+        return [each.writing.message() for each in self._running.values() if chat_id in (each.writing.chat_id, None)]
+
+    def any_in(self, chat_id: int) -> bool:
+        return any(each.writing.chat_id == chat_id for each in self._running.values())
 
     def unsaved(self) -> list[Message]:
         return [message for _, message in self._unsaved.values()]

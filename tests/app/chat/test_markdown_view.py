@@ -214,3 +214,19 @@ def test_code_shown_in_parts_is_copied_exactly(show, short_blocks, margin, seed)
     fenced = "".join(f"{margin}{line}\n" for line in ("```", *code.split("\n"), "```"))
     view = show("a" * chance.randrange(190) + "\n\n" + "1. Step\n" * bool(margin) + fenced)
     assert view.code(0) == code
+
+
+@pytest.mark.parametrize("margin", ["", "> ", "- "])
+@pytest.mark.parametrize("words", [2, 30, 150])
+def test_what_follows_an_opening_fence_on_its_line_shows(qtbot, show, short_blocks, margin, words):
+    line = " ".join(f"w{number}" for number in range(words))
+    inner = margin.replace("-", " ")
+    source = f"{margin}```{line}\n{inner}last\n{inner}```\n\nAfter"
+    whole, streamed = show(source), show("")
+    for length in range(0, len(source) + 7, 7):
+        streamed.set_source(source[:length])
+    qtbot.waitUntil(lambda: streamed.complete, timeout=60_000)
+    for view in (whole, streamed):
+        assert [word for word in view.toPlainText().split() if word != "•"] == [*line.split(), "last", "After"]
+        assert view.code(0) == ("last" if words == 2 else f"{line}\nlast")
+        assert view.builder.blocks[-1].kind == "text"

@@ -342,3 +342,35 @@ def test_a_missing_system_library_names_its_package():
     error = OSError("libxcb-cursor.so.0: cannot open shared object file: No such file or directory")
     assert "Install the package libxcb-cursor0." in explain_missing_library(error)
     assert "the package libglib2.0-0." in explain_missing_library(ImportError("libglib-2.0.so.0: cannot open shared"))
+
+
+@pytest.mark.parametrize("how", ["drag down", "drag up", "shift"])
+def test_a_selection_runs_through_several_messages_and_copies_their_source(user, how):
+    texts = ["Skip this, first question", "A **bold** reply", "Second question", "Last reply, not this"]
+    entries = [
+        (Message(("user", "assistant")[n % 2], text, id=n + 1, parent_id=n or None), (), ())
+        for n, text in enumerate(texts)
+    ]
+    user.launch().window.open_chat(user.chats.store.import_chat(Chat(title="Four"), entries).id)
+    user.wait(lambda: len(user.views()) == 4 and all(view.body.isVisible() for view in user.views()))
+    bodies = [view.body for view in user.views()]
+
+    def place(body, position):
+        cursor = body.textCursor()
+        cursor.setPosition(position)
+        return body.viewport(), body.cursorRect(cursor).center()
+
+    ends = [place(bodies[0], len("Skip this, ")), place(bodies[3], len("Last reply"))]
+    (first, start), (last, end) = reversed(ends) if how == "drag up" else ends
+    left = Qt.MouseButton.LeftButton
+    if how == "shift":
+        QTest.mouseClick(first, left, pos=start)
+        QTest.mouseClick(last, left, Qt.KeyboardModifier.ShiftModifier, end)
+    else:
+        QTest.mousePress(first, left, pos=start)
+        QTest.mouseMove(first, first.mapFromGlobal(last.mapToGlobal(end)))
+        QTest.mouseRelease(first, left, pos=first.mapFromGlobal(last.mapToGlobal(end)))
+    user.press("Ctrl+C")
+    assert QGuiApplication.clipboard().text() == "first question\n\nA **bold** reply\n\nSecond question\n\nLast reply"
+    QTest.mouseClick(bodies[2].viewport(), left)
+    assert not any(body.textCursor().hasSelection() for body in bodies)

@@ -230,7 +230,7 @@ class Builder:
             cursor.movePosition(QTextCursor.MoveOperation.PreviousCharacter, _KEEP)
             cursor.mergeCharFormat(look)
 
-    def _make_format(self, kind: str, level: int, style: Style, detail: str) -> QTextCharFormat:
+    def _make_format(self, kind: str, level: int, style: int, detail: str) -> QTextCharFormat:
         colours, look = theme.colours(), QTextCharFormat()
         size = self.size * (_HEADING_SCALES[level - 1] if level else 0.82 if kind == "language" else 1)
         font = (

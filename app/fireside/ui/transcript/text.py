@@ -4,14 +4,16 @@ import bisect
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from PySide6.QtCore import QEvent, QMimeData, QPoint, QPointF, QRectF, QSize, Qt, QUrl, Signal
 from PySide6.QtGui import (
     QColor,
     QDesktopServices,
+    QGuiApplication,
     QHelpEvent,
     QKeyEvent,
+    QKeySequence,
     QMouseEvent,
     QPainter,
     QPaintEvent,
@@ -38,7 +40,8 @@ def _rejoined(blocks: Sequence[Block], texts: Sequence[str]) -> str:
 
 
 class TextView(QTextEdit):
-    pressed = Signal()
+    pressed = Signal(QPoint, bool)  # the left button: the global point, and whether Shift was held
+    dragged = Signal(QPoint)
     reached = Signal(QPoint)  # the global point to which the user moved the cursor
     picked = Signal(int, QPoint)  # a source offset that was clicked, and the global point under it
 
@@ -51,6 +54,7 @@ class TextView(QTextEdit):
         self._copy_buttons: list[CopyButton] = []
         self._tints: Sequence[tuple[int, int, float]] = ()  # source spans in order, with a strength up to 1
         self._mark: Span | None = None
+        self.shared_selection: Callable[[], str] | None = None  # the text of a selection that goes beyond this message
         self._feeder = timer(self, self._feed, 1)
         self.setAccessibleName(name)
         self.setReadOnly(True)
@@ -98,9 +102,7 @@ class TextView(QTextEdit):
         ends = (selection.anchor(), selection.position())
         self.builder.sync(self._outline.blocks, first)
         if ends[0] != ends[1] and ends != (selection.anchor(), selection.position()):  # its text was rewritten
-            for end, mode in zip(ends, QTextCursor.MoveMode):
-                selection.setPosition(min(end, self.document().characterCount() - 1), mode)
-            self.setTextCursor(selection)
+            self.select(*ends)
         self._fit()
         if self._shown < len(self.source) and not self._outline.waiting:
             self._feeder.start()
@@ -199,7 +201,7 @@ class TextView(QTextEdit):
             top = self._area(index - 1).bottom() if joined else area.top()
             side = self.width() - 4 if block.right_to_left else 1
             painter.fillRect(QRectF(side, round(top), 3, round(area.bottom()) - round(top)), QColor(colours.track))
-        for start, end, run in builder.placed_runs(index) if block.kind not in ("code", "plain") else ():
+        for start, end, run in builder.placed_runs(index) if any(run.style & Style.CODE for run in block.runs) else ():
             if run.style & Style.CODE:
                 self._fill(painter, start, end, QColor(colours.raised), INLINE_CODE_PADDING, 0)
         if block.runs and (self._tints or self._mark):
@@ -232,19 +234,24 @@ class TextView(QTextEdit):
             yield QRectF(left, line.y(), right - left, line.height()).translated(origin)
 
     def mousePressEvent(self, event: QMouseEvent) -> None:
-        self.pressed.emit()
         super().mousePressEvent(event)
+        if event.button() == Qt.MouseButton.LeftButton:
+            extending = bool(event.modifiers() & Qt.KeyboardModifier.ShiftModifier)
+            self.pressed.emit(event.globalPosition().toPoint(), extending)
 
     def mouseMoveEvent(self, event: QMouseEvent) -> None:
         super().mouseMoveEvent(event)
-        if event.buttons():
+        if event.buttons() & Qt.MouseButton.LeftButton:
+            self.dragged.emit(event.globalPosition().toPoint())
             self.reached.emit(event.globalPosition().toPoint())
         over_link = self.anchorAt(event.position().toPoint())
         self.viewport().setCursor(Qt.CursorShape.PointingHandCursor if over_link else Qt.CursorShape.IBeamCursor)
 
     def mouseReleaseEvent(self, event: QMouseEvent) -> None:
         super().mouseReleaseEvent(event)
-        if event.button() == Qt.MouseButton.LeftButton and not self.textCursor().hasSelection():
+        if event.button() == Qt.MouseButton.LeftButton and not (
+            self.textCursor().hasSelection() or self.shared_selection
+        ):
             self._activate(self.document().documentLayout().hitTest(event.position(), Qt.HitTestAccuracy.ExactHit))
 
     def keyPressEvent(self, event: QKeyEvent) -> None:
@@ -252,6 +259,8 @@ class TextView(QTextEdit):
             self._activate(self.textCursor().position())
         elif event.key() in (Qt.Key.Key_PageUp, Qt.Key.Key_PageDown):
             event.ignore()
+        elif self.shared_selection and event.matches(QKeySequence.StandardKey.Copy):
+            QGuiApplication.clipboard().setText(self.shared_selection())  # this message's part may be empty
         else:
             before = self.textCursor().position()
             super().keyPressEvent(event)
@@ -277,8 +286,17 @@ class TextView(QTextEdit):
 
     def createMimeDataFromSelection(self) -> QMimeData:
         data = QMimeData()
-        data.setText(self.selected_source())
+        data.setText((self.shared_selection or self.selected_source)())
         return data
+
+    def last_position(self) -> int:
+        return self.document().characterCount() - 1
+
+    def select(self, anchor: int, position: int) -> None:
+        cursor = self.textCursor()
+        for end, mode in zip((anchor, position), QTextCursor.MoveMode):
+            cursor.setPosition(min(end, self.last_position()), mode)
+        self.setTextCursor(cursor)
 
     def selected_source(self) -> str:
         """The Markdown behind the selection. Within one style or one code block, that is the text as it shows."""
@@ -294,7 +312,7 @@ class TextView(QTextEdit):
         if in_code or (len(touched) == 1 and not first.style & Style.MATHS):
             blocks = [builder.blocks[index] for index in indices]
             return _rejoined(blocks, cursor.selectedText().split("\u2029")).replace("\u2028", "\n")
-        if start == 0 and end == self.document().characterCount() - 1:
+        if start == 0 and end == self.last_position():
             return self.source
         begin = first.offset + characters(first, max(start - low, 0))
         stop = last.offset + characters(last, min(end, high) - last_low)

@@ -1,6 +1,7 @@
 """The scrolling transcript. Only a window of the chat's messages has widgets; the rest is paged in."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 
 from PySide6.QtCore import QCoreApplication, QEvent, QPoint, Qt
@@ -12,6 +13,7 @@ from fireside.services.meter import MeterService
 from fireside.services.timing import timer
 from fireside.ui.transcript.alternatives import AlternativesCard
 from fireside.ui.transcript.message import OVERHANG, MessageView, QuestionView, ReplyView, RivalsView, Surroundings
+from fireside.ui.transcript.selection import Selection
 from fireside.ui.widgets import Button, Label, column, row, rule, set_role
 
 MOST_LIVE = 60
@@ -26,6 +28,10 @@ def side_margin(width: int, text_size: int) -> int:
 def _holds_focus(widget: QWidget) -> bool:
     focused = widget.window().focusWidget()
     return focused is not None and widget.isAncestorOf(focused)
+
+
+def _views_of(row: MessageView | RivalsView) -> Sequence[MessageView]:
+    return row.views if isinstance(row, RivalsView) else [row]
 
 
 class Transcript(QScrollArea):
@@ -44,6 +50,7 @@ class Transcript(QScrollArea):
         self._words: Sequence[str] = ()
         self.card: AlternativesCard | None = None
         self._marked: ReplyView | None = None
+        self._selection = Selection(self.views)
         self._pager = timer(self, self._page, 1)
         self._page_widget = QWidget()
         self._column = column(None, spacing=6)
@@ -72,7 +79,7 @@ class Transcript(QScrollArea):
 
     def views(self) -> Iterator[MessageView]:
         for _, widget in self._rows:
-            yield from widget.views if isinstance(widget, RivalsView) else [widget]
+            yield from _views_of(widget)
 
     def restyle(self, size: int, show_doubt: bool) -> None:
         """Build the rows again, in the current theme, around the place that is being read."""
@@ -118,7 +125,9 @@ class Transcript(QScrollArea):
         self._first = min(index, self._first)
         self._rows.insert(0 if at_top else len(self._rows), (self._key(self._path[index]), widget))
         self._column.insertWidget(0 if at_top else self._column.count() - 1, widget)
-        for view in widget.views if isinstance(widget, RivalsView) else [widget]:
+        for view in _views_of(widget):
+            view.body.pressed.connect(functools.partial(self._selection.press, view))
+            view.body.dragged.connect(self._selection.drag)
             view.body.pressed.connect(self.close_card)
             view.body.reached.connect(self._bring_into_view)
             view.body.highlight(self._words)
@@ -131,6 +140,8 @@ class Transcript(QScrollArea):
     def _remove(self, end: int) -> None:
         _, widget = self._rows.pop(end)
         self._first += end == 0
+        for view in _views_of(widget):
+            self._selection.forget(view)
         self.close_card()
         if self._anchor and self._anchor[0] is widget:
             self._anchor = None
@@ -211,6 +222,8 @@ class Transcript(QScrollArea):
         elif self._first and bar.value() < reach:
             for _ in range(min(PAGE, self._first)):
                 self._insert(self._first - 1)
+        elif self._selection.covered:  # its messages stay
+            return
         else:
             count = len(self._rows)
             while len(self._rows) > MOST_LIVE and self._rows[-1][1].y() > bar.value() + 3 * reach:
@@ -261,7 +274,8 @@ class Transcript(QScrollArea):
                 view.show_message(view.message)
 
     def _show_cut(self) -> None:
-        first_seen, ids = self._meter.first_seen, [message.id for message in self._path]
+        first_seen = self._meter.first_seen
+        ids = [message.id for message in self._path] if first_seen else []
         cut = 0 if first_seen is None else ids.index(first_seen) if first_seen in ids else len(ids)
         for index, (_, widget) in enumerate(self._rows, self._first):
             if isinstance(widget, MessageView):
@@ -301,6 +315,7 @@ class Transcript(QScrollArea):
 
     def mousePressEvent(self, event: QEvent) -> None:
         self.close_card()
+        self._selection.clear()
 
     def _set_margins(self) -> None:
         side = side_margin(self.width(), self.around.size) - OVERHANG
