@@ -1,17 +1,18 @@
 """The CPU back end: plan, compile, load, and then run one program for every batch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fireside_engine.backends.cpu.inputs import WANTED_ROWS, Inputs
+from fireside_engine.backends.cpu.inputs import Inputs
 from fireside_engine.backends.cpu.library import Library, choose_target
 from fireside_engine.backends.cpu.memory import allocate, round_up
 from fireside_engine.backends.cpu.plan import Plan
 from fireside_engine.backends.cpu.program import Program
 from fireside_engine.backends.cpu.team import SERVE, Team
+from fireside_engine.backends.stages import Stage, cut, passes
 from fireside_engine.files.shards import ModelFiles
-from fireside_engine.ops import Experts, Floats, Graph, Span
+from fireside_engine.ops import Experts, Floats, Graph, Op, Span
 from fireside_engine.requests import Progress
 
 # Rows in one pass; a larger batch takes several. Few keep the activations in the cache, but experts divide them up.
@@ -20,9 +21,16 @@ DENSE_ROWS, EXPERT_ROWS = 256, 512
 
 class CpuBackend:
     def __init__(
-        self, graph: Graph, files: ModelFiles, context: int, capacities: Sequence[int], threads: int, report: Progress
+        self,
+        graph: Graph,
+        files: ModelFiles,
+        context: int,
+        capacities: Sequence[int],
+        threads: int,
+        report: Progress,
+        stages: Sequence[Stage] = (),
     ) -> None:
-        """`capacities` are the pages of each pool, and then the slots."""
+        """`capacities` are the pages of each pool, and then the slots. `stages` are its share of a split model."""
         state = graph.state
         shapes = [*((size, np.float16) for size in state.page_sizes), (state.slot_size, np.float32)]
         self._pools = [
@@ -32,11 +40,12 @@ class CpuBackend:
         has_experts = any(isinstance(op, Experts) for op in graph.ops)
         self._inputs = Inputs(EXPERT_ROWS if has_experts else DENSE_ROWS, context)
         target = choose_target(report)
-        plan = Plan(graph, files, self._inputs, self._pools, target.dot)
+        self.capacity, self._stages = self._inputs.every.capacity, stages or cut(graph)
+        plan = Plan(graph, self._stages, files, self._inputs, self._pools, target.dot)
         self._library = Library(target, [SERVE, *plan.kernels()], threads, report)
         plan.weights.load(files, self._library, threads, lambda fraction: report("Loading weights", fraction))
-        self._program = Program(plan.tasks, plan.logits, self._library)
-        self._logits = self._program.rows(plan.logits, WANTED_ROWS)[:, : graph.logits.width]
+        self._program, self._routines = Program(plan.routines.values(), self._library), plan.routines
+        self._counts = {op: plan.row_set(op).count for stage in self._stages for op in stage.results}
         self._scratch_bytes = round_up(plan.scratch_bytes, 4096)
         self._team = Team(self._library, self._program.words, threads, self._scratch_bytes)
 
@@ -51,16 +60,28 @@ class CpuBackend:
             self._team = Team(self._library, self._program.words, count, self._scratch_bytes)
 
     def forward(self, batch: Sequence[Span]) -> Floats | None:
-        passes, results = list(self._inputs.passes(batch)), []
-        for spans in passes:
-            self._inputs.fill(spans, self._team.threads)
-            if not self._team.run():
+        parts, results = list(passes(batch, self.capacity)), []
+        for spans in parts:
+            self.begin(spans)
+            if not (values := self.run(self._stages[0], {})):
                 return None
-            logits = self._logits[: self._inputs.wanted.count[0]]
-            if len(passes) == 1:
+            (logits,) = values.values()
+            if len(parts) == 1:
                 return logits
             results.append(logits.copy())
         return np.concatenate(results)
+
+    def begin(self, spans: Sequence[Span]) -> None:
+        self._inputs.fill(spans, self._team.threads)
+
+    def run(self, stage: Stage, values: Mapping[Op, Floats]) -> dict[Op, Floats] | None:
+        """One stage of the pass that has begun. Its results are valid until the next; None if it was interrupted."""
+        routine, rows = self._routines[stage], self._program.rows
+        for op, view in routine.given.items():
+            rows(view, *values[op].shape)[:] = values[op]
+        if not self._team.run(self._program.starts[routine]):
+            return None
+        return {op: rows(view, self._counts[op][0], op.width) for op, view in routine.results.items()}
 
     def interrupt(self, stop: bool) -> None:
         self._team.interrupt(stop)
@@ -70,4 +91,4 @@ class CpuBackend:
 
     def close(self) -> None:
         self._team.close()
-        del self._program, self._logits, self._pools, self._inputs
+        del self._program, self._routines, self._pools, self._inputs

@@ -1,7 +1,7 @@
 """The tables that tell the kernels about a batch. A plan points into them, and each step fills them in."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +10,10 @@ from fireside_engine.backends.cpu.kernels.attention import CHUNK
 from fireside_engine.backends.cpu.kernels.batch import GROUP_FIELDS, ROW, SPAN
 from fireside_engine.backends.cpu.layout import GROUP, TILE
 from fireside_engine.backends.cpu.memory import address, allocate, round_up
+from fireside_engine.backends.stages import WANTED_ROWS
 from fireside_engine.files.shards import ModelFiles
 from fireside_engine.ops import Floats, Rope, Span
 
-WANTED_ROWS = 32  # of logits in one pass
 SPLIT_ROWS = 4  # up to this many rows, attention is dealt out by positions as well as by heads
 TURN_BLOCK = 256  # positions whose rotations are computed together, so that they never depend on the batch
 
@@ -71,24 +71,6 @@ class Inputs:
             table = allocate(int(np.prod(shape)), np.float32, huge=False).reshape(shape)
             self._turns[rope] = table, [files.floats(weight).ravel() for weight in rope.factors] or [1.0]
         return self._turns[rope][0]
-
-    def passes(self, batch: Sequence[Span]) -> Iterator[list[Span]]:
-        """The batch, cut into parts that fit the plan's buffers."""
-        part: list[Span] = []
-        rows = wanted = 0
-        for span in batch:
-            while span.tokens:
-                unwanted = len(span.tokens) - span.wanted
-                count = min(len(span.tokens), self.every.capacity - rows, unwanted + WANTED_ROWS - wanted)
-                if count == len(span.tokens):
-                    part.append(span)
-                    rows, wanted = rows + count, wanted + span.wanted
-                    break
-                taken = max(count - unwanted, 0)
-                yield [*part, replace(span, tokens=span.tokens[:count], wanted=taken)] if count else part
-                span = replace(span, tokens=span.tokens[count:], start=span.start + count, wanted=span.wanted - taken)
-                part, rows, wanted = [], 0, 0
-        yield part
 
     def fill(self, spans: Sequence[Span], threads: int) -> None:
         every: list[tuple[int, ...]] = []

@@ -1,4 +1,4 @@
-"""A graph, lowered once into a flat list of tasks that serves every batch."""
+"""A graph, lowered once into a flat list of tasks for each stage, which serves every batch."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -17,18 +17,26 @@ from fireside_engine.backends.cpu.kernels.weights import embed
 from fireside_engine.backends.cpu.layout import GROUP, TILE, Record, layout_of
 from fireside_engine.backends.cpu.memory import round_up
 from fireside_engine.backends.cpu.packing import WeightStore
-from fireside_engine.backends.cpu.program import Buffer, Task, View, leaves
+from fireside_engine.backends.cpu.program import Buffer, Routine, Task, View, leaves
 from fireside_engine.backends.cpu.target import Dot
+from fireside_engine.backends.stages import Stage
 from fireside_engine.files.shards import ModelFiles
 from fireside_engine.ops import Floats, Graph, Op, Projection, Weight
 
 
 class Plan:
     def __init__(
-        self, graph: Graph, files: ModelFiles, inputs: Inputs, pools: Sequence[NDArray[Any]], dot: Dot
+        self,
+        graph: Graph,
+        stages: Sequence[Stage],
+        files: ModelFiles,
+        inputs: Inputs,
+        pools: Sequence[NDArray[Any]],
+        dot: Dot,
     ) -> None:
         """`pools` are [page or slot, number]."""
         self.tasks: list[Task] = []
+        self.routines: dict[Stage, Routine] = {}
         self.weights = WeightStore()
         self.scratch_bytes = products.SCRATCH  # for each thread
         self._graph, self._files, self._inputs, self._pools, self._dot = graph, files, inputs, pools, dot
@@ -37,14 +45,23 @@ class Plan:
         self._remembered: dict[Op, Buffer] = {}
         self._fills: dict[tuple[int, float], Floats] = {}
         self._one = np.ones(1, np.int64)
-        readers = Counter(each for op in graph.ops for each in op.inputs)
+        readers = Counter(each for stage in stages for op in stage.ops for each in op.inputs)
+        readers.update(op for stage in stages for op in stage.results)
         self._gated = {op: pair for op in graph.ops if (pair := _gate_and_up(op, readers))}
+        for stage in stages:
+            self.routines[stage] = self._lower_stage(stage)
+
+    def row_set(self, op: Op) -> RowSet:
+        return self._inputs.every if op in self._graph.for_every_token else self._inputs.wanted
+
+    def _lower_stage(self, stage: Stage) -> Routine:
+        first, given = len(self.tasks), {op: self._new(self.row_set(op), op.width) for op in stage.given}
+        self._results, self._records = {(op, self.row_set(op)): view for op, view in given.items()}, {}
         fused = {linear for pair in self._gated.values() for linear in pair}
-        for op in graph.ops:
+        for op in stage.ops:
             if op not in fused:
-                row_set = inputs.every if op in graph.for_every_token else inputs.wanted
-                self._results[op, row_set] = self._lower(op, row_set)
-        self.logits = self._results[graph.logits, inputs.wanted]
+                self._results[op, self.row_set(op)] = self._lower(op, self.row_set(op))
+        return Routine(self.tasks[first:], given, {op: self._results[op, self.row_set(op)] for op in stage.results})
 
     def kernels(self) -> list[Kernel]:
         used = [leaf for task in self.tasks for leaf in leaves([task.call.kernel, task.call.arguments])]

@@ -2,7 +2,7 @@
 
 import struct
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from fireside_engine.backends.cpu.kernels import Call, Kernel
 from fireside_engine.backends.cpu.library import Library
 from fireside_engine.backends.cpu.memory import address, allocate, round_up
+from fireside_engine.ops import Op
 
 Counter = NDArray[np.int64]  # its first number is read when its phase begins
 
@@ -49,6 +50,15 @@ class Task:
         return self.by_row and other.by_row and self.counter is other.counter
 
 
+@dataclass(frozen=True, eq=False)
+class Routine:
+    """The tasks of one stage. Stages share the arena, so values pass between them as copies."""
+
+    tasks: Sequence[Task]
+    given: Mapping[Op, View]
+    results: Mapping[Op, View]
+
+
 def leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, tuple | list):
         for each in value:
@@ -64,31 +74,40 @@ def _buffers(*values: Any) -> list[Buffer]:
 
 
 class Program:
-    """`words` is the number of phases, then where each phase's strands begin and the last one's end.
+    """A routine's words are the number of phases, then where each phase's strands begin and the last one's end.
 
     A strand is four words: the address of its counter, its multiplier, and where its links begin and end. A link is
     two: the addresses of a kernel and of its arguments.
     """
 
-    def __init__(self, tasks: Sequence[Task], result: View, library: Library) -> None:
-        self._tasks, self._library = tasks, library  # the tasks keep alive the arrays that the words point to
-        self.phases = _schedule(tasks)
-        self.arena = allocate(_place(self.phases, result.buffer), np.uint8)
+    def __init__(self, routines: Iterable[Routine], library: Library) -> None:
+        self._library = library
+        self.phases = {routine: _schedule(routine.tasks) for routine in routines}
+        self.arena = allocate(max(_place(phases, routine) for routine, phases in self.phases.items()), np.uint8)
+        tasks = [task for routine in self.phases for task in routine.tasks]  # they keep alive what the words point to
         self._arguments = {task: np.array(list(self._encode(task.call.arguments)), np.int64) for task in tasks}
+        self.starts: dict[Routine, int] = {}  # among the words
+        words: list[int] = []
+        for routine, phases in self.phases.items():
+            self.starts[routine] = len(words)
+            words += self._words(phases)
+        self.words = np.array(words, np.int64)
 
-        strands = [strand for phase in self.phases for strand in phase]
-        starts = np.cumsum([len(self.phases) + 2, *(4 * len(phase) for phase in self.phases)]).tolist()
-        words = [len(self.phases), *starts]
+    def _words(self, phases: list[list[list[Task]]]) -> list[int]:
+        strands = [strand for phase in phases for strand in phase]
+        starts = np.cumsum([len(phases) + 2, *(4 * len(phase) for phase in phases)]).tolist()
+        words = [len(phases), *starts]
         links: list[int] = []
         for strand in strands:
             first = starts[-1] + len(links)
             words += [address(strand[0].counter), strand[0].multiplier, first, first + 2 * len(strand)]
             for task in strand:
-                links += [library.address(task.call.kernel), address(self._arguments[task])]
-        self.words = np.array(words + links, np.int64)
+                links += [self._library.address(task.call.kernel), address(self._arguments[task])]
+        return words + links
 
-    def rows(self, view: View, count: int) -> NDArray[np.float32]:
-        return np.ndarray((count, view.stride), np.float32, self.arena, view.buffer.start + 4 * view.first)
+    def rows(self, view: View, count: int, width: int) -> NDArray[np.float32]:
+        start = view.buffer.start + 4 * view.first
+        return np.ndarray((count, width), np.float32, self.arena, start, (4 * view.stride, 4))
 
     def _encode(self, value: Any) -> Iterator[int]:
         match value:
@@ -125,10 +144,12 @@ def _schedule(tasks: Sequence[Task]) -> list[list[list[Task]]]:
     return [phases[index] for index in range(len(phases))]
 
 
-def _place(phases: list[list[list[Task]]], result: Buffer) -> int:
+def _place(phases: list[list[list[Task]]], routine: Routine) -> int:
     """Give each buffer a start, reusing the most recently freed one of its size. Returns the size of the arena."""
     used = [_buffers([task.call.arguments for strand in phase for task in strand]) for phase in phases]
-    last = {buffer: index for index, buffers in enumerate(used) for buffer in buffers} | {result: len(phases)}
+    used = [_buffers(*routine.given.values(), used[:1]), *used[1:]]
+    last = {buffer: index for index, buffers in enumerate(used) for buffer in buffers}
+    last |= dict.fromkeys(_buffers(*routine.results.values()), len(used))
     free: defaultdict[int, list[int]] = defaultdict(list)
     placed: set[Buffer] = set()
     end = 0

@@ -33,7 +33,7 @@ class Team:
         self._running = running = threading.RLock()
         self._serve = library.function(SERVE, 2)
         self._shared = allocate(MEMBERS + MEMBER * threads, np.int64)
-        self._address = address(self._shared)
+        self._address, self._program = address(self._shared), address(program)
         scratch = allocate(threads * scratch_bytes, np.uint8, huge=False)
         python = ctypes.PyDLL("", handle=ctypes.pythonapi._handle)  # a copy, whose prototypes are ours to set
         python.PyThread_allocate_lock.restype = ctypes.c_void_p
@@ -63,11 +63,12 @@ class Team:
 
         self.close = weakref.finalize(self, dismiss, self._shared, program, scratch)
 
-    def run(self) -> bool:
-        """Run the whole program. False if it was interrupted."""
+    def run(self, start: int = 0) -> bool:
+        """Run the program that begins at this word. False if it was interrupted."""
         with self._running:
             if self._shared[QUIT]:
                 return False
+            self._shared[PROGRAM] = self._program + 8 * start
             self._serve(self._address, STEP)
         return bool(self._shared[STATE] == FINISHED)
 
