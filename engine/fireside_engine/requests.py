@@ -1,10 +1,10 @@
 """The plain data that goes into the engine and comes out of it."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Literal
+from typing import Any, Literal
 
 Finish = Literal["end", "stop", "length", "cancelled"]
 Progress = Callable[[str, float], None]  # what is being done, in words, and the fraction of it that is done
@@ -57,6 +57,10 @@ class Request:
     show_special: bool = False
     sampling: Sampling | None = None  # None takes the model's own defaults
     alternatives: int = 0  # how many of the likeliest tokens each Choice lists; 0 records no choices
+    schema: Mapping[str, Any] | None = field(default=None, hash=False)  # a JSON schema that the answer must follow
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)  # added to logits; -inf bans a token
+    raw: bool = False  # the text as it is written: reasoning stays in it, and only end tokens and `stop` end it
+    use_cache: bool = True  # False reads the whole prompt again, which changes only the time that it takes
 
     def __post_init__(self) -> None:
         if isinstance(self.prompt, str | bytes):
@@ -68,6 +72,15 @@ class Request:
         if self.max_tokens is not None:
             require_number("max_tokens", self.max_tokens, 0, whole=True)
         require_number("alternatives", self.alternatives, 0, 100, whole=True)
+        if self.schema is not None and not isinstance(self.schema, Mapping):
+            raise ValueError(f"schema must be a JSON object, not {type(self.schema).__name__}.")
+        if self.schema is not None and self.ignore_end:
+            raise ValueError("A reply ends where its schema does, so the end cannot be ignored.")
+        object.__setattr__(self, "logit_bias", dict(self.logit_bias))
+        for token, bias in self.logit_bias.items():
+            require_number("A token in logit_bias", token, 0, whole=True)
+            if bias != -math.inf:
+                require_number("A value in logit_bias", bias, -1e6, 1e6)
 
 
 @dataclass(frozen=True)
@@ -114,6 +127,8 @@ class Reply:
     choices: tuple[Choice, ...]
     first_token_seconds: float
     tokens_per_second: float  # after the first token; 0 if there was only one
+    reading_seconds: float = 0.0  # spent on the prompt, without the wait for room
+    stop_text: str = ""  # the stop string that ended it
 
 
 @dataclass(frozen=True)

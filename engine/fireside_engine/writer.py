@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fireside_engine.inspector import ModelInfo
 from fireside_engine.ops import Floats
-from fireside_engine.requests import Choice, Event, Failure, Finish, Piece, Reading, Reply, Request
+from fireside_engine.requests import Choice, Event, Failure, Finish, Piece, Reading, Reply, Request, require_number
 from fireside_engine.runtime.sampling import choose, require_finite
 from fireside_engine.text.stream import ReplyStream
 
@@ -30,25 +30,39 @@ class ReplyWriter:
         self._prompt_tokens, self._alternatives = len(request.prompt), request.alternatives
         self._sampling = sampling = request.sampling or info.sampling
         self._stream, self._emit = stream, emit
+        self.resumes = request.use_cache
+        self._bias: Floats | None = None  # [vocabulary], if anything steers the draw
+        if request.logit_bias or stream.constraint:
+            require_number("A token in logit_bias", max(request.logit_bias, default=0), 0, info.vocabulary - 1)
+            self._bias = np.zeros(info.vocabulary, np.float32)
+            self._bias[list(request.logit_bias)] = list(request.logit_bias.values())
+            self._bias[self._suppressed] = -np.inf
+        self._refusal: ValueError | None = None
         self._seed = secrets.randbits(32) if sampling.seed is None else sampling.seed
         self._pieces: list[Piece] = []
         self._finish: Finish | None = None
         self._cached: int | None = None
-        self._submitted = self._first = self._last = time.perf_counter()
+        self._submitted = self._began = self._read = self._first = self._last = time.perf_counter()
 
     def began(self, cached: int) -> None:
         if self._cached is None:
-            self._cached = cached
+            self._cached, self._began = cached, time.perf_counter()
             self.read(cached, self._prompt_tokens)
 
     def read(self, done: int, total: int) -> None:
+        if not self._pieces:
+            self._read = time.perf_counter()
         self._emit(Reading(self._id, done, total))
 
     def next_token(self, logits: Floats, history: NDArray[np.int32]) -> int | None:
         if self._suppressed:
             logits[self._suppressed] = -np.inf
-        choice = choose(logits, history, self._sampling, self._seed, self._alternatives)
-        delta = self._stream.push(choice.token)
+        try:
+            choice = choose(logits, history, self._sampling, self._seed, self._alternatives, self._steer())
+            delta = self._stream.push(choice.token)
+        except ValueError as error:  # the request's own fault, so the others go on
+            self._refusal = error
+            return None
         self._last = time.perf_counter()
         if not self._pieces:
             self._first = self._last
@@ -57,8 +71,19 @@ class ReplyWriter:
         self._finish = delta.finish or ("length" if len(self._pieces) == self._limit else None)
         return None if self._finish else choice.token
 
+    def _steer(self) -> Floats | None:
+        if (bias := self._bias) is None:
+            return None
+        if self._stream.constraint:
+            allowed = self._stream.constraint.allowed()  # a model's output may be padded past its vocabulary
+            bias, known = np.full_like(bias, -np.inf), min(len(bias), len(allowed))
+            np.copyto(bias[:known], self._bias[:known], where=allowed[:known])
+        if bias.max() == -np.inf:
+            raise ValueError("No token is left that the schema and logit_bias allow.")
+        return bias
+
     def ended(self, cancelled: bool, error: Exception | None) -> None:
-        if error:
+        if error := error or self._refusal:
             self._emit(Failure(self._id, error))
             return
         rest = self._stream.flush()
@@ -78,6 +103,8 @@ class ReplyWriter:
             choices=tuple(choice for piece in self._pieces for choice in piece.choices),
             first_token_seconds=self._first - self._submitted,
             tokens_per_second=(len(tokens) - 1) / seconds if seconds else 0.0,
+            reading_seconds=self._read - self._began,
+            stop_text=self._stream.stop_text,
         )
         self._emit(reply)
 
@@ -87,6 +114,8 @@ class ReplyWriter:
 
 
 class LogitsCollector:
+    resumes = True
+
     def __init__(self, rows: int, vocabulary: int) -> None:
         self.logits = np.empty((rows, vocabulary), np.float32)
         self.done = False

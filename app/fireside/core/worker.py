@@ -28,6 +28,8 @@ from fireside_engine import (
     inspect_model,
 )
 
+Listener = Callable[[list[Event]], None]
+
 
 @dataclasses.dataclass(frozen=True)
 class Conversation:
@@ -63,6 +65,19 @@ class Generate:
     job: int
     request: Request
     conversation: Conversation | None = None  # if given, it makes the request's prompt
+
+
+@dataclasses.dataclass(frozen=True)
+class Serve:
+    """Another program's request. Its events, with the job as their request_id, go to `listener` and not to `report`.
+
+    The listener is called on the worker's thread, once a step, with the events of all the jobs that share it.
+    """
+
+    job: int
+    request: Request
+    model: int  # the job that loaded the model whose tokens these are; under any other, the request fails
+    listener: Listener
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +131,7 @@ class Measured:
     attachment_tokens: tuple[int, ...]
 
 
-Command = Load | Tune | Generate | Measure
+Command = Load | Tune | Generate | Serve | Measure
 Report = Loading | Loaded | LoadFailed | Started | Measured | Event
 
 
@@ -129,10 +144,12 @@ class Worker:
     def __init__(self, report: Callable[[Report], None]) -> None:
         self._report = report
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
-        self._lock = threading.Lock()  # guards the three fields below
+        self._lock = threading.Lock()  # guards the four fields below
         self._engine: Engine | None = None
         self._stops: dict[int, threading.Event] = {}  # of every load and reply that has not ended
         self._jobs: dict[int, int] = {}  # the engine's request id -> job
+        self._listeners: dict[int, Listener] = {}  # of the served jobs that have not ended
+        self._model = 0  # the job that loaded the engine
         self._fitter: Fitter | None = None
         self._thread = threading.Thread(target=self._run, name="engine worker", daemon=True)
         self._thread.start()
@@ -140,9 +157,11 @@ class Worker:
     def send(self, command: Command) -> None:
         if isinstance(command, Load):
             self.stop()
-        if isinstance(command, Load | Generate):
+        if isinstance(command, Load | Generate | Serve):
             with self._lock:
                 self._stops[command.job] = threading.Event()
+                if isinstance(command, Serve):
+                    self._listeners[command.job] = command.listener
         self._commands.put(command)
 
     def stop(self, job: int | None = None) -> None:
@@ -183,6 +202,10 @@ class Worker:
                 self._engine.threads = command.threads or default_threads()
         elif isinstance(command, Generate):
             self._generate(command)
+        elif isinstance(command, Serve):
+            if command.model != self._model or self._stops[command.job].is_set():
+                raise Cancelled("The reply was stopped.")
+            self._submit(command.job, command.request)
         else:
             self._measure(command)
 
@@ -203,7 +226,7 @@ class Worker:
             self._end(job, LoadFailed(job, error.with_traceback(None), _inspect(path, error)))
             return
         with self._lock:
-            self._engine = engine
+            self._engine, self._model = engine, job
         facts = (engine.info.family, engine.info.quantisation, engine.info.file_bytes, engine.context_size)
         logging.getLogger(__name__).info("Loaded a model: %s, %s, %d bytes, context %d", *facts)
         self._fitter = Fitter(engine.template, engine.tokenizer, engine.context_size)
@@ -217,7 +240,7 @@ class Worker:
         while self._jobs:
             self._step()
         with self._lock:
-            engine, self._engine, self._fitter = self._engine, None, None
+            engine, self._engine, self._fitter, self._model = self._engine, None, None, 0
         if engine:
             engine.close()
 
@@ -235,15 +258,19 @@ class Worker:
     def _generate(self, command: Generate) -> None:
         if self._stops[command.job].is_set():
             raise Cancelled("The reply was stopped.")
-        engine, request = self._require_engine(), command.request
+        request = command.request
         if command.conversation:
             request = dataclasses.replace(request, prompt=self._fit(command.conversation).prompt)
+        self._submit(command.job, request)
+        self._report(Started(command.job, request.prompt))
+
+    def _submit(self, job: int, request: Request) -> None:
+        engine = self._require_engine()
         request_id = engine.submit(request)
         with self._lock:
-            self._jobs[request_id] = command.job
-            if self._stops[command.job].is_set():
+            self._jobs[request_id] = job
+            if self._stops[job].is_set():
                 engine.cancel(request_id)
-        self._report(Started(command.job, request.prompt))
 
     def _measure(self, command: Measure) -> None:
         try:
@@ -264,25 +291,38 @@ class Worker:
                 engine.cancel(request_id)
             _log(error)
             events = [Failure(request_id, error) for request_id in self._jobs]
+        served: dict[Listener, list[Event]] = {}
         for event in events:
             if (job := self._jobs.get(event.request_id)) is None:
                 continue
-            renamed = dataclasses.replace(event, request_id=job)
+            renamed, listener = dataclasses.replace(event, request_id=job), self._listeners.get(job)
             if isinstance(event, Reply | Failure):
                 with self._lock:
                     del self._jobs[event.request_id]
-                self._end(job, renamed)
+                self._forget(job)
+            if listener:
+                served.setdefault(listener, []).append(renamed)
             else:
                 self._report(renamed)
+        for listener, heard in served.items():
+            listener(heard)
 
     def _fail(self, job: int, error: Exception) -> None:
         _log(error)
-        self._end(job, Failure(job, error.with_traceback(None)))
+        failure = Failure(job, error.with_traceback(None))
+        if listener := self._forget(job):
+            listener([failure])
+        else:
+            self._report(failure)
 
     def _end(self, job: int, report: Report) -> None:
+        self._forget(job)
+        self._report(report)
+
+    def _forget(self, job: int) -> Listener | None:
         with self._lock:
             self._stops.pop(job, None)
-        self._report(report)
+            return self._listeners.pop(job, None)
 
 
 def describe(error: Exception) -> str:

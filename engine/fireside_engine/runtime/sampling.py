@@ -14,9 +14,16 @@ from fireside_engine.requests import Choice, Sampling
 _FOLDS = 32
 
 
-def choose(logits: Floats, history: NDArray[np.int32], sampling: Sampling, seed: int, alternatives: int) -> Choice:
-    """Draw the token that follows `history`, which is the prompt and the reply so far."""
-    scores = penalise(logits, history, sampling)
+def choose(
+    logits: Floats,
+    history: NDArray[np.int32],
+    sampling: Sampling,
+    seed: int,
+    alternatives: int,
+    bias: Floats | None = None,
+) -> Choice:
+    """Draw the token that follows `history`, which is the prompt and the reply so far. `bias` steers only the draw."""
+    scores = penalise(logits if bias is None else logits + bias, history, sampling)
     if sampling.temperature == 0 or sampling.top_k == 1:
         token = int(scores.argmax())  # NaN counts as the largest
         require_finite(scores[token])

@@ -7,8 +7,11 @@ none, so a model that merely spells such a token switches nothing.
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from fireside_engine.text.scanner import Scanner
+
+Stage = Literal["start", "reasoning", "answer"]  # how far a reply has come
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,9 @@ class Markers:
 
     def __init__(self, controls: Mapping[str, int], source: str) -> None:
         self.harmony = all(token in controls for token in _HARMONY_TOKENS)
-        named = (style for style in STYLES[1:] if style.closing in source or style.closing in controls)
-        self.style = HARMONY if self.harmony else next(named, THINK)
+        named = [style for style in STYLES[1:] if style.closing in source or style.closing in controls]
+        self.reasons = self.harmony or bool(named)  # the file says so; others may still be asked to
+        self.style = HARMONY if self.harmony else next(iter(named), THINK)
         used = [token for token in _TOKENS if token in controls and token in self.style.opening + self.style.closing]
         self._by_spelling = {token: chr(0xD800 + index) for index, token in enumerate(used)}
         self.signs = {controls[token]: sign for token, sign in self._by_spelling.items()}
@@ -50,6 +54,18 @@ class Markers:
         for token, sign in self._by_spelling.items():
             text = text.replace(token, sign)
         return text
+
+
+class Unsplit:
+    """In place of a Splitter, for a reply that is wanted as it was written."""
+
+    first_stage: Stage = "answer"
+
+    def feed(self, text: str) -> tuple[str, str]:
+        return text, ""
+
+    def flush(self) -> tuple[str, str]:
+        return "", ""
 
 
 class Splitter:
@@ -73,6 +89,7 @@ class Splitter:
         self.feed(before)
         if self._undecided:
             self._blanks = []  # those were the prompt's
+        self.first_stage: Stage = "reasoning" if self._thinking else "answer" if before.strip() else "start"
 
     def feed(self, text: str) -> tuple[str, str]:
         """What `text` adds to the answer and to the reasoning."""

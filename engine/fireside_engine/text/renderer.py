@@ -1,4 +1,4 @@
-"""The child process that runs minijinja: it answers each pickled job on stdin with a pickled result on stdout.
+"""The child process that runs minijinja and tries grammars out. Jobs come pickled on stdin, results go to stdout.
 
 It imports nothing of the engine, so that it starts at once and stays small.
 """
@@ -10,15 +10,20 @@ import pickle
 import re
 import signal
 import sys
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import minijinja
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 Result = tuple[Literal["text", "refused", "broken", "out of fuel"], str]
 
 _ORPHAN_SECONDS = 300
+_TRIAL_STACK = 1 << 20  # half of what any system gives a thread, so a grammar that compiles here does so anywhere
 _MONTHS = "January February March April May June July August September October November December"
 _DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
 
@@ -76,6 +81,51 @@ def _format_date(date: datetime.date, pattern: str) -> str:
     return re.sub("%(-?)([A-Za-z%])", field, pattern)
 
 
+class _Spellings:
+    """What llguidance asks of a tokenizer. It ends on a token of its own, after the last real one."""
+
+    bos_token_id = None
+
+    def __init__(self, tokens: Sequence[bytes]) -> None:
+        # A first byte of 255, which no text has, marks a token that only its number can name.
+        self.tokens = [token or b"\xff<%d>" % index for index, token in enumerate((*tokens, b""))]
+        self.eos_token_id = len(tokens)
+        self._ids = {token[0]: index for index, token in enumerate(tokens) if len(token) == 1}
+
+    def __call__(self, text: bytes) -> list[int]:
+        return [self._ids[byte] for byte in text if byte in self._ids]
+
+
+def vocabulary(tokens: Sequence[bytes]) -> "LLTokenizer":
+    """`tokens` is what each adds to a text: nothing, for a control token."""
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    return LLTokenizer(TokenizerWrapper(_Spellings(tokens)))
+
+
+def matcher(tokens: "LLTokenizer", grammar: str) -> "LLMatcher":
+    from llguidance import LLMatcher, LLParserLimits
+
+    return LLMatcher(tokens, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+
+
+def try_grammar(grammar: str) -> Result:
+    """A warning counts as a refusal: it means that some part would not be enforced."""
+    problems: list[str] = []
+    tokens = vocabulary([bytes([byte]) for byte in range(255)])
+
+    def attempt() -> None:
+        trial = matcher(tokens, grammar)
+        trial.compute_bitmask()
+        problems.append(trial.get_error() or " ".join(trial.get_grammar_warnings()))
+
+    threading.stack_size(_TRIAL_STACK)
+    thread = threading.Thread(target=attempt)
+    thread.start()
+    thread.join()
+    return ("refused", problems[0]) if problems[0] else ("text", "")
+
+
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C in a terminal is for the parent
     with suppress(EOFError):
@@ -83,7 +133,7 @@ def main() -> None:
             job = pickle.load(sys.stdin.buffer)
             # The parent stops a job that runs away. This needs no GIL, and does it if the parent was killed first.
             faulthandler.dump_traceback_later(_ORPHAN_SECONDS, exit=True)
-            pickle.dump(render(*job), sys.stdout.buffer)
+            pickle.dump(try_grammar(job) if isinstance(job, str) else render(*job), sys.stdout.buffer)
             sys.stdout.buffer.flush()
             faulthandler.cancel_dump_traceback_later()
 

@@ -2,7 +2,7 @@
 
 Fuel counts instructions, but a single one can take for ever or overflow the stack: comparing, printing or freeing lists
 that contain themselves or are nested thousands deep. A template comes with a downloaded file, so it must not be able
-to do that to the process that holds the chats.
+to do that to the process that holds the chats. Nor must a schema, so its grammar is tried out here first.
 """
 
 import datetime
@@ -37,6 +37,11 @@ def run(source: str, fuel: int, longest: int, date: datetime.date, variables: Ma
     """From any thread."""
     job = pickle.dumps((source, fuel, longest, date, variables))
     return _sandbox(os.getpid()).run(job, MAX_SECONDS + fuel / _FUEL_PER_SECOND, MAX_BYTES + 32 * len(job))
+
+
+def try_grammar(grammar: str) -> renderer.Result:
+    """From any thread."""
+    return _sandbox(os.getpid()).run(pickle.dumps(grammar), MAX_SECONDS, MAX_BYTES)
 
 
 @cache

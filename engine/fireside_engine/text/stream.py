@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fireside_engine.requests import Request
-from fireside_engine.text.reasoning import Splitter
+from fireside_engine.text.reasoning import Splitter, Unsplit
 from fireside_engine.text.scanner import Scanner
 from fireside_engine.text.template import ChatTemplate
 
@@ -22,13 +22,17 @@ class ReplyStream:
 
     def __init__(self, template: ChatTemplate, request: Request) -> None:
         self._tokenizer, self._show = template.tokenizer, request.show_special
-        self._signs = template.markers.signs
+        self._signs = {} if request.raw else template.markers.signs
         self._end_tokens = frozenset() if request.ignore_end else template.end_tokens
-        self._end_texts = () if request.ignore_end else template.end_texts
+        free = request.schema is None  # under a schema, an end marker is text inside a string
+        self._end_texts = template.end_texts if free and not request.ignore_end and not request.raw else ()
         self._scanner = Scanner((*self._end_texts, *request.stop))
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        before, fresh = template.reply_so_far(request.prompt)
-        self._splitter = Splitter(template.markers, self._show, before)
+        before, fresh = ("", False) if request.raw else template.reply_so_far(request.prompt)
+        self._splitter = Unsplit() if request.raw else Splitter(template.markers, self._show, before)
+        stage = self._splitter.first_stage
+        self.constraint = None if request.schema is None else template.grammars.start(request.schema, stage)
+        self.stop_text = ""  # the stop string that ended the reply
         # SentencePiece starts a text with a space that is no part of it. In a continued text, the space is real.
         self._drop_space = fresh and self._tokenizer.space_prefix
         self._finished = False
@@ -40,8 +44,13 @@ class ReplyStream:
             spelling = self._tokenizer.token_bytes(token, True).decode("utf-8", "replace")
             return self._close("end", spelling)
         if token in self._signs:
-            return self._read(self._decoder.decode(b"", True) + self._signs[token])
-        return self._read(self._decoder.decode(self._tokenizer.token_bytes(token, self._show)))
+            delta = self._read(self._decoder.decode(b"", True) + self._signs[token])
+        else:
+            delta = self._read(self._decoder.decode(self._tokenizer.token_bytes(token, self._show)))
+        if self.constraint and not delta.finish and self.constraint.advance(token):
+            rest = self._close("end", "")
+            return Delta(delta.text + rest.text, delta.reasoning + rest.reasoning, rest.finish)
+        return delta
 
     def flush(self) -> Delta:
         """Release what was held back, when the reply is cut short."""
@@ -53,7 +62,10 @@ class ReplyStream:
         certain, marker, _ = self._scanner.feed(text)
         if marker is None:
             return Delta(*self._splitter.feed(certain))
-        return self._finish(certain, "end", marker) if marker in self._end_texts else self._finish(certain, "stop", "")
+        if marker in self._end_texts:
+            return self._finish(certain, "end", marker)
+        self.stop_text = marker
+        return self._finish(certain, "stop", "")
 
     def _close(self, finish: Literal["end"] | None, ending: str) -> Delta:
         last = self._read(self._decoder.decode(b"", True))  # a character that was cut short

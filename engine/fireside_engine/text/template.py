@@ -7,10 +7,12 @@ from itertools import count, groupby
 from typing import Any, Literal
 
 from fireside_engine.errors import TemplateError
+from fireside_engine.requests import Request
 from fireside_engine.text import jinja
+from fireside_engine.text.grammar import Grammars
 from fireside_engine.text.guesses import PLAIN, guess_template
 from fireside_engine.text.probe import TAG, Habits, Message, fit, probe
-from fireside_engine.text.reasoning import Markers
+from fireside_engine.text.reasoning import Markers, Splitter
 from fireside_engine.text.tokenizer import Tokenizer, well_formed
 from fireside_engine.text.vocabulary import END_SPELLINGS
 
@@ -44,6 +46,7 @@ class ChatTemplate:
         self.end_tokens, self.end_texts = self._find_ends()
         spellings = (tokenizer.decode([token], special=True) for token in sorted(self.end_tokens))
         self.end_markers = (*self.end_texts, *filter(None, spellings))  # every way in which a shown reply can end
+        self.grammars = Grammars(tokenizer, self.markers, self.end_tokens)
         self._header = self._find_header()
         self._guarded, self._visible_tags = self._find_guards()
 
@@ -80,6 +83,12 @@ class ChatTemplate:
     def completion(self, text: str) -> list[int]:
         """A raw prompt, in which the spelling of a control token is that token."""
         return self._encode(self.tokenizer.split_controls(text))
+
+    def prepare(self, request: Request) -> None:
+        """Compile the request's schema here, so that the engine's thread need not. ValueError if it is refused."""
+        if request.schema is not None:
+            splitter = Splitter(self.markers, False, self.reply_so_far(request.prompt)[0])
+            self.grammars.start(request.schema, "answer" if request.raw else splitter.first_stage)
 
     def reply_start(self, prompt: Sequence[int]) -> int | None:
         """The index at which the last assistant header begins."""

@@ -1,0 +1,115 @@
+"""Holds a reply to a JSON schema, by telling which tokens may come next. llguidance does the matching."""
+
+import json
+import re
+import threading
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fireside_engine.text import renderer, sandbox
+from fireside_engine.text.reasoning import Markers, Stage
+from fireside_engine.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+MAX_SCHEMA_CHARACTERS = 1 << 18
+# These replace the schema's own options, which could switch enforcement off. Small models would write blanks for ever.
+_OPTIONS = {"x-guidance": {"whitespace_pattern": r"[ \t]|\n[ \t]{0,40}"}}
+# Forcing would allow only one way to spell a fixed text, and would ask our tokenizer for it at every token.
+_PREAMBLE = '%llguidance {"no_forcing": true}\nBLANKS: /[ \\n]{1,2}/\nANY: /(?s:.*)/\n'
+
+
+class Constraint:
+    """One reply's way through a grammar. Both methods raise ValueError if the schema proves too much for llguidance."""
+
+    def __init__(self, matcher: "LLMatcher", size: int, end_tokens: frozenset[int]) -> None:
+        self._matcher, self._size, self._ends = matcher, size, np.fromiter(end_tokens, np.intp)
+
+    def allowed(self) -> NDArray[np.bool_]:
+        """For each token of the vocabulary, whether it may come next."""
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._require_sound()
+        allowed = np.unpackbits(mask, count=self._size, bitorder="little").view(np.bool_)
+        allowed[self._ends] = self._matcher.is_accepting()
+        return allowed
+
+    def advance(self, token: int) -> bool:
+        """Take an allowed token that is no end token, and say whether nothing can follow it."""
+        self._matcher.consume_token(token)
+        self._require_sound()
+        return self._matcher.is_stopped()
+
+    def _require_sound(self) -> None:
+        if self._matcher.is_error():
+            raise _unenforceable(self._matcher.get_error())
+
+
+class Grammars:
+    """Compiles schemas for one model, from any thread, and keeps the latest."""
+
+    def __init__(self, tokenizer: Tokenizer, markers: Markers, end_tokens: frozenset[int]) -> None:
+        self._end_tokens, self._size = end_tokens, tokenizer.size
+        self._compile = lru_cache(16)(_Compiler(tokenizer, markers).compile)
+
+    def start(self, schema: Mapping[str, Any], stage: Stage) -> Constraint:
+        """Raises ValueError for a schema that cannot be enforced in full."""
+        try:
+            text = json.dumps({**schema, **_OPTIONS}, allow_nan=False)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(f"The schema is not JSON: {error}.") from error
+        if len(text) > MAX_SCHEMA_CHARACTERS:
+            raise ValueError(f"The schema is longer than {MAX_SCHEMA_CHARACTERS:,} characters.")
+        return Constraint(self._compile(text, stage).deep_copy(), self._size, self._end_tokens)
+
+
+class _Compiler:
+    def __init__(self, tokenizer: Tokenizer, markers: Markers) -> None:
+        self._tokenizer, self._markers = tokenizer, markers
+        self._lock = threading.Lock()
+        self._vocabulary: LLTokenizer | None = None
+
+    def compile(self, schema: str, stage: Stage) -> "LLMatcher":
+        answer = f"%json {schema}"
+        try:  # a long chain of references overflows llguidance's stack, and many patterns at once fill the memory
+            outcome, problem = sandbox.try_grammar(f"start: {answer}")
+        except sandbox.Runaway as error:
+            raise _unenforceable("it is too complex") from error
+        if outcome == "refused":
+            raise _unenforceable(problem)
+        with self._lock:
+            if self._vocabulary is None:
+                tokens = range(self._tokenizer.size)
+                self._vocabulary = renderer.vocabulary([self._tokenizer.token_bytes(token) for token in tokens])
+        matcher = renderer.matcher(self._vocabulary, f"{_PREAMBLE}{self._rules(stage)}\nanswer: {answer}")
+        if matcher.is_error():
+            raise _unenforceable(matcher.get_error())
+        return matcher
+
+    def _rules(self, stage: Stage) -> str:
+        """What may come before the answer: free reasoning, marked just as a Splitter expects it."""
+        markers = self._markers
+        if stage == "answer" or (stage == "start" and not markers.reasons):
+            return "start: BLANKS? answer"
+        closing = self._spell(markers.closing)
+        lazy = "" if markers.closing != markers.style.closing else "[lazy]"  # text ends where the marker first occurs
+        lead = "thought"
+        if stage == "start":
+            lead = f"({self._spell(markers.opening)} thought | {self._spell(markers.signed(markers.style.answer))})"
+            lead = lead if markers.harmony else f"BLANKS? {lead}"
+        return f"start: {lead} BLANKS? answer\nthought{lazy}: ANY {closing}"
+
+    def _spell(self, signed: str) -> str:
+        tokens = {sign: token for token, sign in self._markers.signs.items()}
+        parts = filter(None, re.split("([\ud800-\udfff])", signed))
+        return " ".join(f"<[{tokens[part]}]>" if part in tokens else json.dumps(part) for part in parts)
+
+
+def _unenforceable(problem: str) -> ValueError:
+    """llguidance follows its reason with a listing of the grammar, and advises an option that would not enforce."""
+    reason = re.split(r"\n +\d+ \||\. Enable ", problem)[0].rpartition("failed to compile JSON schema: ")[2]
+    return ValueError(f"The schema cannot be enforced: {' '.join(reason.split())[:300].rstrip('.')}.")
