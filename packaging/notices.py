@@ -16,6 +16,7 @@ _LICENCE = re.compile(r"\.dist-info/(licenses/|LICEN[CS]E|COPYING|NOTICE)", re.I
 # For what a wheel holds without its licence. The texts are in licences/.
 SUPPLIED = {
     "latex2mathml": ["latex2mathml.txt"],
+    "nvidia-ml-py": ["nvidia-ml-py.txt"],
     "pyside6-essentials": ["Qt.txt", "LGPL-3.0.txt", "GPL-3.0.txt", "ICU.txt"],
     "shiboken6": ["LGPL-3.0.txt", "GPL-3.0.txt"],
     "ziafont": ["DejaVu.txt"],

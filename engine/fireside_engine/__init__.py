@@ -1,22 +1,26 @@
 """Fireside's GGUF engine. Importing it loads neither torch nor Numba, and it never touches the network."""
 
+from fireside_engine.devices import DEVICES, Device, list_devices
 from fireside_engine.engine import Engine
 from fireside_engine.errors import Cancelled, ContextOverflow, EngineError, ModelError, TemplateError
 from fireside_engine.files.convert import convert_safetensors, converted_header, convertible
 from fireside_engine.files.header import Header, parse_header, read_header
 from fireside_engine.files.shards import shard_names
 from fireside_engine.inspector import ModelInfo, inspect_headers, inspect_model, supported_families
-from fireside_engine.planner import MemoryPlan, default_threads, plan_memory
+from fireside_engine.planner import DeviceChoice, MemoryPlan, choose_device, default_threads, plan_memory
 from fireside_engine.requests import Choice, Event, Failure, Piece, Reading, Reply, Request, Sampling
 from fireside_engine.speed import benchmark, expected_speed, prepare_kernels
 from fireside_engine.text.template import ChatTemplate
 from fireside_engine.text.tokenizer import Tokenizer
 
 __all__ = [
+    "DEVICES",
     "Cancelled",
     "ChatTemplate",
     "Choice",
     "ContextOverflow",
+    "Device",
+    "DeviceChoice",
     "Engine",
     "EngineError",
     "Event",
@@ -33,6 +37,7 @@ __all__ = [
     "TemplateError",
     "Tokenizer",
     "benchmark",
+    "choose_device",
     "convert_safetensors",
     "converted_header",
     "convertible",
@@ -40,6 +45,7 @@ __all__ = [
     "expected_speed",
     "inspect_headers",
     "inspect_model",
+    "list_devices",
     "parse_header",
     "plan_memory",
     "prepare_kernels",

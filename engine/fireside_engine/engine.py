@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from importlib.util import find_spec
 from os import PathLike
 from threading import Event as Flag
 from typing import Any, Self
@@ -12,12 +11,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fireside_engine.errors import Cancelled, ContextOverflow, EngineError, ModelError
+from fireside_engine import loading
+from fireside_engine.devices import require_device
+from fireside_engine.errors import Cancelled, ContextOverflow, EngineError
 from fireside_engine.files.shards import ModelFiles
 from fireside_engine.inspector import ModelInfo, examine
 from fireside_engine.models.source import Stretch
-from fireside_engine.ops import Backend, Floats
-from fireside_engine.planner import MemoryPlan, default_threads, plan_memory
+from fireside_engine.ops import Floats
+from fireside_engine.planner import default_threads
 from fireside_engine.requests import Event, Failure, Piece, Progress, Reply, Request, require_number
 from fireside_engine.runtime import scheduler
 from fireside_engine.runtime.cache import Cache
@@ -29,8 +30,6 @@ from fireside_engine.writer import LogitsCollector, ReplyWriter
 
 MAX_CONTEXT = 1 << 24
 MAX_THREADS = 256
-DEVICES = ("auto", "cpu", "reference")
-GPUS = ("cuda", "mps", "xpu")
 
 
 class Engine:
@@ -38,8 +37,9 @@ class Engine:
 
     `context_size` is per conversation; None picks one that fits. More than the model was trained for needs
     `rope_scaling`, "linear" or "yarn". `template` is Jinja source that replaces the file's. `cache_bytes` limits the
-    cache, though never to less than one conversation: requests wait until there is room. Loading reports to
-    `progress`, and raises Cancelled soon after `cancel` is set.
+    cache, though never to less than one conversation: requests wait until there is room. `video_bytes` limits the
+    weights and the cache of one conversation on a card. Loading reports to `progress`,
+    and raises Cancelled soon after `cancel` is set.
     """
 
     def __init__(
@@ -54,6 +54,7 @@ class Engine:
         template: str | None = None,
         rope_scaling: str | None = None,
         cache_bytes: int | None = None,
+        video_bytes: int | None = None,
         progress: Progress | None = None,
         cancel: Flag | None = None,
     ) -> None:
@@ -62,34 +63,25 @@ class Engine:
         require_number("threads", threads, 1, MAX_THREADS, whole=True)
         if context_size is not None:
             require_number("context_size", context_size, 1, MAX_CONTEXT, whole=True)
-        self.device = _choose_device(device)
+        if video_bytes is not None:
+            require_number("video_bytes", video_bytes, 0, whole=True)
+        require_device(device)
         report = reporter(progress, cancel)
 
         report("Reading the file", 0.0)
         files = ModelFiles(path)
         self.info, graph = examine(files.headers, files.name)
-        plan = plan_memory(self.info, context_size, batch_size)
-        self.context_size = plan.context_size
+        self.plan = plan = loading.settle(path, self.info, device, context_size, batch_size, video_bytes, report)
+        self.device, self.context_size = plan.device.kind, plan.context_size
         if stretch := _stretch(self.info, self.context_size, rope_scaling):
             graph = examine(files.headers, files.name, stretch)[1]
-        _require_memory(plan, files.name)
+        loading.require_memory(plan, files.name)
         self.tokenizer = Tokenizer(files.headers[0].metadata)
         self.template = ChatTemplate(files.headers[0].metadata, self.tokenizer, template)
         files.headers.clear()  # a vocabulary as Python strings is tens of megabytes
 
-        budget = plan.cache + (plan.available - plan.total) // 2 if cache_bytes is None else cache_bytes
-        sizes = size_pools(graph.state, self.context_size, budget)
-        self._backend: Backend
-        if self.device == "reference":  # back ends are imported here, so that only the one in use is paid for
-            from fireside_engine.backends.torch.reference import ReferenceBackend
-
-            self._backend = ReferenceBackend(graph, files, threads, roomy=4 * self.info.parameters < plan.available / 2)
-        else:
-            from fireside_engine.backends.cpu.backend import CpuBackend
-
-            self._backend = CpuBackend(
-                graph, files, self.context_size, [each.capacity for each in sizes], threads, report
-            )
+        sizes = size_pools(graph.state, self.context_size, plan.cache_budget if cache_bytes is None else cache_bytes)
+        self._backend = loading.build(plan, graph, files, sizes, threads, report)
         self._cache = Cache(graph.state, sizes, self._backend.copy)
         self._scheduler = scheduler.Scheduler(self._backend, self._cache, batch_size, speculate)
         self._ids = itertools.count(1)
@@ -276,15 +268,6 @@ def reporter(progress: Progress | None, cancel: Flag | None) -> Progress:
     return report
 
 
-def _choose_device(device: str) -> str:
-    if device not in DEVICES:
-        problem = "cannot use a graphics card" if device in GPUS else f"knows no device {device!r}"
-        raise ValueError(f"Fireside {problem}: device must be one of {', '.join(DEVICES)}, not {device}.")
-    if device == "reference" and not find_spec("torch"):
-        raise ValueError("The reference device needs torch, which this installation lacks. Use the device cpu.")
-    return "cpu" if device == "auto" else device
-
-
 def _stretch(info: ModelInfo, context_size: int, rope_scaling: str | None) -> Stretch | None:
     if rope_scaling not in (None, "linear", "yarn"):
         raise ValueError(f"rope_scaling must be linear or yarn, not {rope_scaling!r}.")
@@ -296,12 +279,3 @@ def _stretch(info: ModelInfo, context_size: int, rope_scaling: str | None) -> St
             "linear or yarn as the rope scaling; either makes all answers somewhat worse, short ones too."
         )
     return Stretch(rope_scaling, context_size / info.trained_context)
-
-
-def _require_memory(plan: MemoryPlan, name: str) -> None:
-    if not plan.fits:
-        remedy = "a smaller context" if plan.total - plan.cache < plan.available else "a smaller model"
-        raise ModelError(
-            f"{name} needs {plan.total / 1e9:.1f} GB of memory with a context of {plan.context_size} tokens, and "
-            f"{plan.available / 1e9:.1f} GB are free. Choose {remedy}, or close other programs."
-        )

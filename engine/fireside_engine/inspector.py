@@ -1,5 +1,6 @@
 """What a file is and whether it runs, from its header alone. The loader and the model picker both ask here."""
 
+import hashlib
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,9 @@ import numpy as np
 from gguf import LlamaFileType
 
 from fireside_engine import ops
+from fireside_engine.backends.placement import form, portions
+from fireside_engine.backends.stages import state_size
+from fireside_engine.backends.torch.layout import card_bytes
 from fireside_engine.errors import ModelError
 from fireside_engine.files.header import Header, TensorInfo
 from fireside_engine.files.shards import ModelFiles, join_tensors
@@ -33,6 +37,16 @@ _NOT_FOR_CHAT = {"mmproj": "an image projector", "adapter": "an adapter", "imatr
 
 
 @dataclass(frozen=True)
+class Portion:
+    """Some ops that are on one device together."""
+
+    weight_bytes: int
+    card_bytes: int  # of the same weights, as a card keeps them
+    step_bytes: int
+    state: tuple[int, ...]  # numbers in a page of each pool, and then in a slot
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     name: str
     family: str
@@ -49,6 +63,8 @@ class ModelInfo:
     step_type: str  # of most of those
     row_bytes: int  # about how much working memory a token of the batch takes
     state: ops.StateShape
+    portions: tuple[Portion, ...]  # in the order in which they leave a card that is too small
+    forms: str  # a digest that is the same for models that need the same kernels
 
 
 def supported_families() -> frozenset[str]:
@@ -78,7 +94,7 @@ def examine(headers: Sequence[Header], name: str, stretch: Stretch | None = None
     if not isinstance(tokens, list) or not 0 < len(tokens) <= graph.logits.width:
         raise source.refuse("its vocabulary is missing, or larger than its embeddings")
     tokenizer_kind(metadata)  # refuses one that is not supported
-    sampling, step_bytes = _default_sampling(metadata, source.notes), _step_bytes(graph, tensors)
+    sampling, step_bytes = _default_sampling(metadata, source.notes), _step_bytes(graph.ops, tensors)
     info = ModelInfo(
         name=str(metadata.get("general.name", "")) or Path(name).stem,
         family=source.family,
@@ -95,6 +111,8 @@ def examine(headers: Sequence[Header], name: str, stretch: Stretch | None = None
         step_type=step_bytes.most_common(1)[0][0],
         row_bytes=_row_bytes(graph),
         state=graph.state,
+        portions=weigh(graph, tensors),
+        forms=hashlib.sha256(repr(sorted(set(map(form, graph.ops)))).encode()).hexdigest(),
     )
     return info, graph
 
@@ -136,13 +154,28 @@ def _quantisation(metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo]
     return names.get(str(metadata.get("general.file_type")), sizes.most_common(1)[0][0])
 
 
-def _step_bytes(graph: ops.Graph, tensors: Mapping[str, TensorInfo]) -> Counter[str]:
+def _file_bytes(weight: ops.Weight, copies: int, tensors: Mapping[str, TensorInfo]) -> int:
+    tensor = tensors[weight.name]
+    return tensor.size * weight.rows * weight.columns * copies // math.prod(tensor.shape)
+
+
+def _step_bytes(some: Sequence[ops.Op], tensors: Mapping[str, TensorInfo]) -> Counter[str]:
     sizes: Counter[str] = Counter()
-    for op in graph.ops:
+    for op in some:
         for weight in ops.weights_of(op) if isinstance(op, ops.Linear | ops.Experts) else ():
-            tensor, copies = tensors[weight.name], op.used if isinstance(op, ops.Experts) else 1
-            sizes[weight.type] += tensor.size * weight.rows * weight.columns * copies // math.prod(tensor.shape)
+            sizes[weight.type] += _file_bytes(weight, op.used if isinstance(op, ops.Experts) else 1, tensors)
     return sizes
+
+
+def weigh(graph: ops.Graph, tensors: Mapping[str, TensorInfo]) -> tuple[Portion, ...]:
+    def portion(some: Sequence[ops.Op]) -> Portion:
+        weights, state = {weight for op in some for weight in ops.weights_of(op)}, [0] * (len(graph.state.windows) + 1)
+        for op in graph.places.keys() & set(some):
+            state[graph.places[op][0]] += state_size(op)
+        in_file = sum(_file_bytes(weight, weight.experts, tensors) for weight in weights)
+        return Portion(in_file, sum(map(card_bytes, weights)), _step_bytes(some, tensors).total(), tuple(state))
+
+    return tuple(map(portion, portions(graph)))
 
 
 def _row_bytes(graph: ops.Graph) -> int:

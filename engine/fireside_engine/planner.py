@@ -1,29 +1,53 @@
-"""Context, memory and threads are settled here, before anything is loaded."""
+"""Device, context, memory and threads are settled here, before anything is loaded."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 
-from fireside_engine.inspector import ModelInfo
+from fireside_engine import verdicts
+from fireside_engine.devices import Device, list_devices, processor, require_device
+from fireside_engine.inspector import ModelInfo, Portion
 from fireside_engine.runtime.pages import unit_bytes, units_needed
+from fireside_engine.verdicts import Verdict
 
 DEFAULT_CONTEXT = 8192
 SMALLEST_DEFAULT_CONTEXT = 1024
 PROCESS_BYTES = 110 << 20  # Python, its libraries and the kernels
 TOKEN_BYTES = 250  # for each token of the vocabulary, in the tokenizer
+TORCH_BYTES = 700 << 20  # of main memory, for torch and a card's libraries
+CARD_BYTES = 800 << 20  # of video memory, for the driver, cuBLAS, and matrices that are unpacked for a prompt
+CARD_ROWS = 128, 2048  # the fewest and the most rows that a card's passes are sized for
+APPLE_GROWTH = 1.12  # torch's own packed matrices have a scale and an offset for every 32 weights
+
+
+@dataclass(frozen=True)
+class DeviceChoice:
+    device: Device
+    reason: str  # in sentences for the user
+    kernels: str = ""  # "triton" or "plain", once a card has passed its check
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Bytes, for one conversation that fills its context."""
+    """Bytes, for one conversation that fills its context. All but `video` are of main memory."""
 
     context_size: int
     weights: int
     cache: int
     scratch: int
     available: int
+    device: Device
+    reason: str  # why that device, and how much of the model it holds
+    kernels: str = ""
+    video: int = 0
+    video_cache: int = 0  # of that
+    on_card: float = 0.0  # the share of the weights that a token reads
+    moved: int = 0  # how many of the model's portions the card leaves to the processor
+    rows: int = 0  # in one of the card's passes
+    roomy: bool = False  # whether all weights fit as float32, with as much to spare
 
     @property
     def total(self) -> int:
@@ -33,21 +57,116 @@ class MemoryPlan:
     def fits(self) -> bool:
         return self.total <= self.available
 
+    @property
+    def cache_budget(self) -> int:
+        """One conversation, and as many more as fit into half of each device's spare memory."""
+        sides = (self.cache, self.available - self.total), (self.video_cache, self.device.free - self.video)
+        more = min((max(spare, 0) / 2 / cache for cache, spare in sides if cache), default=0)
+        return int((self.cache + self.video_cache) * (1 + more))
 
-def plan_memory(info: ModelInfo, context_size: int | None = None, batch_size: int = 512) -> MemoryPlan:
+
+def verdict_key(card: Device, info: ModelInfo) -> object:
+    return card.name, card.versions, card.kernels, info.forms
+
+
+def choose_device(device: str = "auto", info: ModelInfo | None = None) -> DeviceChoice:
+    """By what is known so far: a card that has not been checked with such a model is taken to pass."""
+    if device != "auto":
+        cards = [require_device(device)]
+        if not cards[0].is_card:
+            return DeviceChoice(cards[0], "It was chosen.")
+    elif not (cards := sorted(list_devices()[1:], key=lambda card: bool(card.problem))):
+        return DeviceChoice(processor(), "No graphics card was found.")
+    card = cards[0]
+    if card.problem:
+        return DeviceChoice(processor(), card.problem)
+    verdict = verdicts.recall(verdict_key(card, info)) if info else None
+    if not verdict or (device != "auto" and not verdict.kernels):  # asking for a card by name checks it again
+        return DeviceChoice(card, f"The {card.name} is checked against the processor when a model first loads.")
+    return judge(card, verdict, device == "auto")
+
+
+def judge(card: Device, verdict: Verdict, must_be_faster: bool) -> DeviceChoice:
+    if not verdict.kernels:
+        return DeviceChoice(processor(), f"The {card.name} failed its check: {verdict.problem}.")
+    ratio = verdict.card_speed / verdict.cpu_speed
+    reason = f"The {card.name} passed its check, at {ratio:.2g} times the processor's speed."
+    if verdict.problem:
+        reason += f" Its fast kernels cannot be used: {verdict.problem}."
+    if must_be_faster and ratio <= 1:
+        return DeviceChoice(processor(), f"The processor is faster. {reason}")
+    return DeviceChoice(card, reason, verdict.kernels)
+
+
+def plan_memory(
+    info: ModelInfo,
+    context_size: int | None = None,
+    batch_size: int = 512,
+    device: str = "auto",
+    video_bytes: int | None = None,
+) -> MemoryPlan:
     """Without a context size, the largest usual one that leaves a tenth of the free memory alone."""
+    return plan_on(choose_device(device, info), info, context_size, batch_size, video_bytes)
+
+
+def plan_on(
+    choice: DeviceChoice, info: ModelInfo, context_size: int | None, batch_size: int, video_bytes: int | None
+) -> MemoryPlan:
     available = available_memory()
     scratch = PROCESS_BYTES + TOKEN_BYTES * info.vocabulary + min(batch_size, 512) * info.row_bytes
 
     def plan(size: int) -> MemoryPlan:
         units = zip(unit_bytes(info.state), units_needed(info.state, size), strict=True)
-        return MemoryPlan(size, info.weight_bytes, sum(each * count for each, count in units), scratch, available)
+        cache, roomy = sum(each * count for each, count in units), 4 * info.parameters < available / 2
+        whole = MemoryPlan(
+            size, info.weight_bytes, cache, scratch, available, choice.device, choice.reason, roomy=roomy
+        )
+        return _split(whole, info, choice, batch_size, video_bytes) if choice.device.is_card else whole
 
     if context_size is None:
         context_size = min(info.trained_context, DEFAULT_CONTEXT)
         while context_size > SMALLEST_DEFAULT_CONTEXT and plan(context_size).total > 0.9 * available:
             context_size = max(context_size // 2, SMALLEST_DEFAULT_CONTEXT)
     return plan(context_size)
+
+
+def _split(plan: MemoryPlan, info: ModelInfo, choice: DeviceChoice, batch_size: int, limit: int | None) -> MemoryPlan:
+    """Move portions from the card to the processor until the rest fits. `limit` is on weights and cache."""
+    card, units = choice.device, units_needed(info.state, plan.context_size)
+    rows, unified = min(max(batch_size, CARD_ROWS[0]), CARD_ROWS[1]), card.kind == "mps"
+    scratch = CARD_BYTES + 2 * rows * info.row_bytes
+    room = card.free - scratch if limit is None else min(card.free - scratch, limit)
+
+    def cache(some: Sequence[Portion]) -> int:
+        sizes = [sum(each.state[pool] for each in some) for pool in range(len(units))]
+        shape = replace(info.state, page_sizes=tuple(sizes[:-1]), slot_size=sizes[-1])
+        return sum(each * count for each, count in zip(unit_bytes(shape), units, strict=True))
+
+    for moved in range(len(info.portions)):
+        left, kept = info.portions[:moved], info.portions[moved:]
+        weights = sum(each.weight_bytes for each in left)
+        video = int(sum(each.card_bytes for each in kept) * (APPLE_GROWTH if unified else 1)) + cache(kept)
+        left_over = plan.available - (video + scratch) * unified
+        # On a Mac the two share one memory, and the processor alone needs less of it.
+        if video <= room and (not unified or left_over >= plan.scratch + TORCH_BYTES + cache(left) + weights):
+            share = sum(each.step_bytes for each in kept) / sum(each.step_bytes for each in info.portions)
+            words = f" It has room for {share:.0%} of the work, and the processor does the rest." * (share < 1)
+            return replace(
+                plan,
+                weights=weights,
+                cache=cache(left),
+                scratch=plan.scratch + TORCH_BYTES,
+                available=left_over,
+                reason=plan.reason + words,
+                kernels=choice.kernels,
+                video=video + scratch,
+                video_cache=cache(kept),
+                on_card=share,
+                moved=moved,
+                rows=rows,
+            )
+    reason = f"The {card.name} has no room for any of this model: {card.free / 1e9:.1f} GB of its memory are free."
+    return replace(plan, device=processor(), reason=reason)
 
 
 def available_memory() -> int:

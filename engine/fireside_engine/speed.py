@@ -6,15 +6,18 @@ from threading import Event as Flag
 
 import numpy as np
 
+from fireside_engine import verdicts
 from fireside_engine.engine import Engine, reporter
 from fireside_engine.errors import ContextOverflow
 from fireside_engine.inspector import ModelInfo
-from fireside_engine.planner import default_threads
+from fireside_engine.planner import default_threads, plan_memory, verdict_key
 from fireside_engine.requests import Progress, Request, Sampling
 
 COMMON_TYPES = ("Q8_0", "Q4_K", "Q6_K", "Q5_0", "Q4_0")
 STEP_SECONDS = 0.0003  # of a step, for what is not weights: attention in a short chat, waiting for threads
 LOGIT_SECONDS = 3e-9  # to store and sample, for each token of the vocabulary
+CARD_STEP_SECONDS = 0.001  # the same on a card, whose steps have many small kernels
+CARD_YIELD = 0.6  # of its memory's bandwidth, that a card is taken to reach before it has been measured
 _TEST = re.compile(r"(pp|tg)([1-9]\d*)(?:@(\d+))?")
 
 
@@ -25,12 +28,19 @@ def prepare_kernels(progress: Progress | None = None, cancel: Flag | None = None
     blank_backend(COMMON_TYPES, max(default_threads() - 1, 1), reporter(progress, cancel)).close()
 
 
-def expected_speed(info: ModelInfo, threads: int | None = None) -> float:
+def expected_speed(info: ModelInfo, threads: int | None = None, device: str = "auto") -> float:
     """Tokens per second at the start of a chat. The first call for a type takes a few seconds to calibrate."""
     from fireside_engine.backends.cpu.calibration import bytes_per_second
 
-    reading = info.step_bytes / bytes_per_second(info.step_type, threads or default_threads())
-    return 1 / (reading + STEP_SECONDS + LOGIT_SECONDS * info.vocabulary)
+    plan = plan_memory(info, device=device)
+    card, verdict = plan.device, verdicts.recall(verdict_key(plan.device, info)) if plan.kernels else None
+    card_speed = verdict.card_speed if verdict else CARD_YIELD * card.bandwidth * ("triton" in card.kernels)
+    on_card = plan.on_card if card_speed else 0.0
+    seconds = on_card * (info.step_bytes / card_speed + CARD_STEP_SECONDS) if on_card else 0.0
+    if on_card < 1:
+        reading = info.step_bytes / bytes_per_second(info.step_type, threads or default_threads())
+        seconds += (1 - on_card) * (reading + STEP_SECONDS + LOGIT_SECONDS * info.vocabulary)
+    return 1 / seconds
 
 
 def benchmark(engine: Engine, test: str, repeats: int = 3) -> list[float]:

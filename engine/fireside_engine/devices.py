@@ -1,0 +1,162 @@
+"""The devices of this computer. Looking for them never imports torch, which takes seconds."""
+
+import os
+import platform
+import runpy
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from fireside_engine import verdicts
+
+GPUS = ("cuda", "mps", "xpu")
+DEVICES = ("auto", "cpu", *GPUS, "reference")
+OLDEST_FOR_TRITON = (7, 5)
+SIMULATED_BYTES = 4 << 30
+_ABSENT = {
+    "cuda": "no NVIDIA card with a working driver was found, and no AMD card with a ROCm build of torch",
+    "mps": "this is no Mac with Apple silicon",
+    "xpu": "no Intel card was found, or torch is not its XPU build",
+}
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str  # as Engine's `device` takes it
+    name: str
+    total: int  # bytes of memory
+    free: int  # what a model could have: one that this process has on a card counts as making way
+    problem: str = ""  # why it cannot be used, and what to do about it
+    kernels: tuple[str, ...] = ()  # "triton" and "plain", in the order in which they are tried
+    versions: str = ""  # of torch and the driver
+    bandwidth: float = 0.0  # bytes a second, if the driver tells
+    simulated: bool = False  # the card's code runs on the processor
+
+    @property
+    def is_card(self) -> bool:
+        return self.kind in GPUS
+
+
+def processor() -> Device:
+    memory = psutil.virtual_memory()
+    return Device("cpu", "Processor", memory.total, memory.available)
+
+
+def list_devices() -> list[Device]:
+    """The processor, then the graphics cards, usable or not."""
+    wish = os.environ.get("FIRESIDE_GPU", "")
+    if wish in ("simulate-triton", "simulate-plain"):
+        kernels = (wish.removeprefix("simulate-"),)
+        card = Device("cuda", "Simulated card", SIMULATED_BYTES, SIMULATED_BYTES, kernels=kernels, simulated=True)
+        return [processor(), card]
+    if wish not in ("", "plain", "off"):
+        raise ValueError(f"FIRESIDE_GPU must be off, plain, simulate-plain or simulate-triton, not {wish!r}.")
+    cards = [] if wish == "off" else [card for card in (_nvidia(), _apple(), _other()) if card]
+    return [processor(), *(replace(card, kernels=("plain",)) if wish else card for card in cards)]
+
+
+def require_device(kind: str) -> Device:
+    """Raises a ValueError that says why, if it is unknown, absent or unusable."""
+    if kind not in DEVICES:
+        raise ValueError(f"Fireside knows no such device: device must be one of {', '.join(DEVICES)}, not {kind!r}.")
+    if kind == "reference" and not find_spec("torch"):
+        raise ValueError("The reference device needs torch, which this installation lacks. Use the device cpu.")
+    if kind not in GPUS:
+        return replace(processor(), kind=kind)
+    cards = sorted((each for each in list_devices() if each.kind == kind), key=lambda card: bool(card.problem))
+    if not cards:
+        raise ValueError(f"The device {kind} is absent: {_ABSENT[kind]}. Use the device auto or cpu.")
+    if cards[0].problem:
+        raise ValueError(cards[0].problem)
+    return cards[0]
+
+
+@cache
+def _torch_build() -> dict[str, Any]:
+    """What torch.version says, or nothing if there is no torch."""
+    spec = find_spec("torch")
+    return runpy.run_path(str(Path(spec.origin).with_name("version.py"))) if spec and spec.origin else {}
+
+
+@cache
+def _nvidia_driver() -> tuple[Any, Device] | None:
+    """The driver's handle for the card with the most memory, and what never changes about that card."""
+    import pynvml as nvml
+
+    try:
+        nvml.nvmlInit()
+        handles = [nvml.nvmlDeviceGetHandleByIndex(index) for index in range(nvml.nvmlDeviceGetCount())]
+        handle = max(handles, key=lambda each: nvml.nvmlDeviceGetMemoryInfo(each).total)
+        name, memory = nvml.nvmlDeviceGetName(handle), nvml.nvmlDeviceGetMemoryInfo(handle)
+        capability, newest = nvml.nvmlDeviceGetCudaComputeCapability(handle), nvml.nvmlSystemGetCudaDriverVersion()
+        versions = f"torch {_torch_build().get('__version__')}, driver {nvml.nvmlSystemGetDriverVersion()}"
+    except (nvml.NVMLError, ValueError):  # no driver, or no card
+        return None
+    bandwidth = 0.0
+    with suppress(nvml.NVMLError):  # in MHz and bits, with two transfers to a tick
+        clock = nvml.nvmlDeviceGetMaxClockInfo(handle, nvml.NVML_CLOCK_MEM)
+        bandwidth = 2e6 * clock * nvml.nvmlDeviceGetMemoryBusWidth(handle) / 8
+    kernels = ("triton", "plain") if capability >= OLDEST_FOR_TRITON and find_spec("triton") else ("plain",)
+    problem = _cuda_problem(name, capability, newest // 1000)
+    return handle, Device("cuda", name, memory.total, memory.free, problem, kernels, versions, bandwidth)
+
+
+def _cuda_problem(name: str, capability: tuple[int, int], newest: int) -> str:
+    """`newest` is the highest major version of CUDA that the driver runs. CUDA 13 dropped the cards before 7.5."""
+    built = int((_torch_build().get("cuda") or "0").partition(".")[0])
+    usable = min(newest, 13 if capability >= (7, 5) else 12)
+    if 0 < built <= usable or min(built, usable) >= 13:
+        return ""
+    if usable < 12:
+        return f"The driver of the {name} is too old for torch. Install a current one from nvidia.com/drivers."
+    if getattr(sys, "frozen", False):
+        remedy = "Install a current driver, or run Fireside from source" if built else "Install the CUDA edition"
+        return f"This edition of Fireside cannot use the {name}. {remedy}."
+    index = f"https://download.pytorch.org/whl/{'cu130' if usable >= 13 else 'cu126'}"
+    command = f'"{sys.executable}" -m pip install --force-reinstall "torch>=2.11,<2.14" --index-url {index}'
+    command = f"& {command}" if sys.platform == "win32" else command
+    fault = f"is built for CUDA {built}, which this card or its driver lacks" if built else "has no CUDA"
+    shell = "PowerShell" if sys.platform == "win32" else "a terminal"
+    return (
+        f"The {name} cannot be used, because the installed torch {fault}. Close Fireside and run in {shell}: {command}"
+    )
+
+
+def _nvidia() -> Device | None:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (found := _nvidia_driver()):
+        return None
+    import pynvml as nvml
+
+    handle, card = found
+    own = getattr(sys.modules.get("torch.cuda"), "memory_reserved", lambda: 0)()
+    with suppress(nvml.NVMLError):
+        return replace(card, free=nvml.nvmlDeviceGetMemoryInfo(handle).free + own)
+    return None  # it was unplugged
+
+
+def _apple() -> Device | None:
+    if sys.platform != "darwin" or platform.machine() != "arm64":
+        return None
+    memory, version = processor(), _torch_build().get("__version__")
+    total = memory.total * 2 // 3  # macOS lets the GPU have at least this much
+    problem = "" if version else "This edition of Fireside runs on the processor. For the GPU, run it from source."
+    versions = f"torch {version}, macOS {platform.mac_ver()[0]}"
+    return Device("mps", "Apple GPU", total, min(total, memory.free), problem, ("plain",), versions)
+
+
+@cache
+def _other() -> Device | None:
+    """Only those who installed torch's build for AMD or Intel cards wait for it to be asked, and only once."""
+    build = _torch_build()
+    if not (kind := "cuda" if build.get("hip") else "xpu" if build.get("xpu") else None):
+        return None
+    versions = f"torch {build['__version__']}, {platform.platform()}"
+    if not (found := verdicts.describe(kind, versions)):
+        return None
+    return Device(kind, found["name"], found["total"], found["total"] * 9 // 10, "", ("plain",), versions)
