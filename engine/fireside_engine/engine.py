@@ -1,10 +1,11 @@
 """The engine: the only place where the parts are wired."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from os import PathLike
+from pathlib import Path
 from threading import Event as Flag
 from typing import Any, Self
 
@@ -70,6 +71,7 @@ class Engine:
 
         report("Reading the file", 0.0)
         files = ModelFiles(path)
+        fingerprint = files.fingerprint()
         self.info, graph = examine(files.headers, files.name)
         self.plan = plan = loading.settle(path, self.info, device, context_size, batch_size, video_bytes, report)
         self.device, self.context_size = plan.device.kind, plan.context_size
@@ -82,6 +84,7 @@ class Engine:
 
         sizes = size_pools(graph.state, self.context_size, plan.cache_budget if cache_bytes is None else cache_bytes)
         self._backend = loading.build(plan, graph, files, sizes, threads, report)
+        self._graph, self._fingerprint = graph, fingerprint
         self._cache = Cache(graph.state, sizes, self._backend.copy)
         self._scheduler = scheduler.Scheduler(self._backend, self._cache, batch_size, speculate)
         self._ids = itertools.count(1)
@@ -165,6 +168,28 @@ class Engine:
     def clear_cache(self) -> None:
         """Forget all prefixes, apart from those of running requests."""
         self._scheduler.clear_cache()
+
+    def save_cache(
+        self, folder: str | PathLike[str], tokens: Sequence[int], interrupt: Callable[[], bool] = lambda: False
+    ) -> int:
+        """Keep what the cache holds of one chat's tokens in a folder of its own, and return how many that is.
+
+        Only what is new is written. Once `interrupt` says so, it returns 0, and a later call goes on from there.
+        """
+        return self._scheduler.save(
+            Path(folder), self._state_key, self._checked(tokens[: self.context_size]), interrupt
+        )
+
+    def load_cache(self, folder: str | PathLike[str], prompt: Sequence[int]) -> int:
+        """Bring back what the folder has of this prompt, and return how many of its tokens need not be read now.
+
+        Files that are damaged, or were made by another model, setting or version, are ignored.
+        """
+        return self._scheduler.load(Path(folder), self._state_key, self._checked(prompt))
+
+    @cached_property
+    def _state_key(self) -> str:
+        return f"{self._fingerprint} {self._graph.digest()}"
 
     # Conveniences over the core.
 

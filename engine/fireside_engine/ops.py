@@ -4,9 +4,10 @@ A family is a function that joins ops into a graph. It runs once, on the header 
 inspector, the memory plan and every back end. An op's result is a float32 matrix [rows of the batch, width].
 """
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -258,6 +259,12 @@ class Graph:
         threshold = max((op.rope.threshold for op in self.ops if isinstance(op, Rotary)), default=0)
         self.state = StateShape(tuple(windows), tuple(sizes[:-1]), sizes[-1], threshold)
 
+    def digest(self) -> str:
+        """Of every op with its settings and its connections; of the weights, only their names and types."""
+        numbers = {op: index for index, op in enumerate(self.ops)}
+        fields = [[numbers[each] if isinstance(each, Op) else each for each in vars(op).values()] for op in self.ops]
+        return hashlib.sha256(repr([[type(op).__name__ for op in self.ops], fields]).encode()).hexdigest()
+
 
 def _inputs_first(roots: Sequence[Op]) -> Iterator[Op]:
     seen: set[Op] = set()
@@ -287,6 +294,7 @@ class Backend(Protocol):
     """Runs a graph. It owns the bytes of pages and slots; the runtime decides who holds them."""
 
     threads: int
+    signature: str  # of all that decides the bits and the layout of its state
 
     def forward(self, batch: Sequence[Span]) -> Floats | None:
         """Logits [wanted rows of all spans, vocabulary], valid until the next call. None if it was interrupted."""
@@ -296,5 +304,11 @@ class Backend(Protocol):
 
     def copy(self, pool: int, source: int, target: int) -> None:
         """Copy a page. The pool after the last one of pages is that of the recurrent slots."""
+
+    def read(self, pool: int, units: NDArray[np.int32], filled: int = PAGE) -> NDArray[Any]:
+        """A copy [unit, number]. The last page has zeros from position `filled` on, where another chat may linger."""
+
+    def write(self, pool: int, units: NDArray[np.int32], data: memoryview) -> None:
+        """Put back the bytes of what was read."""
 
     def close(self) -> None: ...

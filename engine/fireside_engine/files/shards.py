@@ -1,5 +1,6 @@
 """A model as one or more GGUF files, and the reading of its tensors."""
 
+import hashlib
 import math
 import re
 from collections.abc import Sequence
@@ -52,11 +53,21 @@ class ModelFiles:
             raise ModelError(f"{path.name} is one of {len(paths)} parts, and {missing[0]} is missing.")
         self.name = path.name
         self.headers = [read_header(each) for each in paths]
+        self._stamps = [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, paths)]
         self._places = {
             name: (each, tensor)
             for each, header in zip(paths, self.headers, strict=True)
             for name, tensor in header.tensors.items()
         }
+
+    def fingerprint(self) -> str:
+        """Tells these files from others, and from what they were before a change, without reading gigabytes."""
+        digest = hashlib.sha256(repr(self._stamps).encode())
+        for name, (_, tensor) in list(self._places.items())[:: len(self._places) // 32 + 1]:
+            sample = np.empty(min(tensor.size, 4096), np.uint8)
+            self.read_into(sample, name)
+            digest.update(sample.data)
+        return digest.hexdigest()
 
     def row_bytes(self, weight: Weight) -> int:
         tensor = self._places[weight.name][1]

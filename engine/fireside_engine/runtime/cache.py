@@ -55,6 +55,32 @@ class Cache:
     def resumable(self, tokens: NDArray[np.int32], variant: int) -> int:
         return self._best(tokens, variant)[0]
 
+    def offers(self, tokens: NDArray[np.int32], variant: int) -> dict[int, Memory]:
+        """Each length of `tokens` that can be resumed, and from where."""
+        offers = {self._serves(memory, tokens, variant): memory for memory in self._running + self._kept}
+        return {length: memory for length, memory in offers.items() if length}
+
+    def reach(self, length: int, shared: int) -> int:
+        """`shared`, if the state after `length` tokens can be resumed there, or else 0."""
+        if self.state.slot_size and shared < length:
+            return 0
+        same = all(_first_page(window, shared) == _first_page(window, length) for window in self.state.windows)
+        return shared if same else 0
+
+    def seen(self, memory: Memory, pool: int, length: int) -> NDArray[np.int32]:
+        """The part of its page table that the token after `length` others needs."""
+        return memory.pages[pool, _first_page(self.state.windows[pool], length) : pages_for(length)]
+
+    def blank(self, tokens: NDArray[np.int32], variant: int) -> Memory:
+        """A running memory with all the units that the state after `tokens` takes, for the caller to fill."""
+        memory = self.open(tokens, 0, variant)
+        memory.length = len(tokens)
+        for pool in range(self._slots):
+            row = self.seen(memory, pool, len(tokens))
+            for index in range(len(row)):
+                row[index] = self._take(pool)
+        return memory
+
     def open(self, tokens: NDArray[np.int32], reusable: int, variant: int) -> Memory:
         """A running memory that has as many of the first `reusable` tokens as possible, and room for all of them."""
         length, source = self._best(tokens[:reusable], variant)
@@ -127,21 +153,17 @@ class Cache:
         return wrong
 
     def _best(self, tokens: NDArray[np.int32], variant: int) -> tuple[int, Memory | None]:
-        offers = [(self._serves(memory, tokens, variant), memory) for memory in self._kept + self._running]
-        return max([(0, None), *offers], key=lambda offer: offer[0])
+        offers = self.offers(tokens, variant)
+        return (max(offers), offers[max(offers)]) if offers else (0, None)
 
     def _serves(self, memory: Memory, tokens: NDArray[np.int32], variant: int) -> int:
         """How many of `tokens` can be resumed from `memory`."""
-        length = common_length(memory.tokens[: memory.length], tokens) if memory.variant == variant else 0
-        if self.state.slot_size and length < memory.length:
-            return 0
-        windows = self.state.windows
-        return length if all(_first_page(each, length) == _first_page(each, memory.length) for each in windows) else 0
+        shared = common_length(memory.tokens[: memory.length], tokens) if memory.variant == variant else 0
+        return self.reach(memory.length, shared)
 
     def _share(self, source: Memory, target: Memory) -> None:
-        for pool, window in enumerate(self.state.windows):
-            needed = np.s_[pool, _first_page(window, target.length) : pages_for(target.length)]
-            target.pages[needed] = source.pages[needed]
+        for pool in range(self._slots):
+            self.seen(target, pool, target.length)[:] = self.seen(source, pool, target.length)
         target.slot = source.slot
         for each, units in zip(self.pools, target.units(), strict=True):
             each.hold(units, target.running)

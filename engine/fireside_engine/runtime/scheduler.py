@@ -1,8 +1,9 @@
 """The one generation path: each step is a ragged batch of whatever the running sequences need next."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from threading import Lock, RLock
 from typing import Protocol
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from fireside_engine.errors import EngineError, ModelError
 from fireside_engine.ops import PAGE, Backend, Floats, Span
 from fireside_engine.runtime.cache import Cache, Memory, common_length
+from fireside_engine.runtime.disk import Folder
 from fireside_engine.runtime.drafts import Drafter
 from fireside_engine.runtime.pages import MAX_SEQUENCES, WINDOW_CHUNK, units_needed
 
@@ -22,6 +24,8 @@ SHARED_CHUNK = 128  # the most tokens of prompts in a step that replies are wait
 
 class Client(Protocol):
     """Whoever asked for a sequence. Exactly one call of `ended` comes last."""
+
+    resumes: bool  # whether it may use what others have read
 
     def began(self, cached: int) -> None: ...
 
@@ -90,6 +94,19 @@ class Scheduler:
         with self._guarded():
             self.cache.clear()
 
+    def save(self, path: Path, key: str, tokens: NDArray[np.int32], interrupt: Callable[[], bool]) -> int:
+        return Folder(path, key, self._variant(len(tokens)), self.cache, self.backend).save(tokens, interrupt)
+
+    def load(self, path: Path, key: str, prompt: NDArray[np.int32]) -> int:
+        """How much of the prompt need not be read afterwards. Its last token always is, for its logits."""
+        variant = self._variant(len(prompt))
+        folder = Folder(path, key, variant, self.cache, self.backend)
+        saved = folder.worth_loading(prompt[:-1])
+        if len(saved) and self._has_room(len(saved)):
+            with self._guarded():
+                folder.load(saved)
+        return self.cache.resumable(prompt[:-1], variant)
+
     def step(self) -> None:
         with self._guarded():
             self._step()
@@ -134,20 +151,22 @@ class Scheduler:
             self._advance(sequence, span, logits[row : row + span.wanted])
             row += span.wanted
 
-    def _variant(self, sequence: Sequence) -> int:
-        return int(0 < self._state.threshold < sequence.length)
+    def _variant(self, length: int) -> int:
+        return int(0 < self._state.threshold < length)
+
+    def _has_room(self, tokens: int) -> bool:
+        """For this many beside every running sequence at its longest, so that none is ever thrown out."""
+        lengths = [tokens, *(len(each.tokens) for each in self.running)]
+        needs = np.sum([units_needed(self._state, length) for length in lengths], axis=0)
+        # One unit of each pool stays free, for the moment in which a shared one is copied.
+        return all(not need or need < pool.size.capacity for need, pool in zip(needs, self.cache.pools, strict=True))
 
     def _admit(self) -> None:
-        """In order, while the cache could hold every running sequence at its longest: none is ever thrown out."""
         for sequence in list(self.waiting):
-            needs = np.sum([units_needed(self._state, len(each.tokens)) for each in (*self.running, sequence)], axis=0)
-            # One unit of each pool stays free, for the moment in which a shared one is copied.
-            fits = all(
-                not need or need < pool.size.capacity for need, pool in zip(needs, self.cache.pools, strict=True)
-            )
-            if not fits or len(self.running) == MAX_SEQUENCES:
+            if not self._has_room(len(sequence.tokens)) or len(self.running) == MAX_SEQUENCES:
                 return
-            reusable, variant = min(sequence.logits_from, sequence.length), self._variant(sequence)
+            reusable = min(sequence.logits_from, sequence.length) if sequence.client.resumes else 0
+            variant = self._variant(sequence.length)
             if self._follows(sequence.tokens[:reusable], variant):
                 continue
             sequence.memory = self.cache.open(sequence.tokens, reusable, variant)
@@ -226,7 +245,7 @@ class Scheduler:
         self.cache.commit(memory, accepted)
         if finished:
             self._end(sequence)
-        elif self._variant(sequence) != memory.variant:  # every key changes, so the whole sequence is read again
+        elif self._variant(sequence.length) != memory.variant:  # every key changes, so the whole sequence is read again
             self._requeue(sequence)
 
     def _requeue(self, sequence: Sequence) -> None:

@@ -1,18 +1,20 @@
 """The CPU back end: plan, compile, load, and then run one program for every batch."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fireside_engine.backends.cpu.inputs import Inputs
-from fireside_engine.backends.cpu.library import Library, choose_target
+from fireside_engine.backends.cpu.library import Library, cache_folder, choose_target
 from fireside_engine.backends.cpu.memory import allocate, round_up
 from fireside_engine.backends.cpu.plan import Plan
 from fireside_engine.backends.cpu.program import Program
 from fireside_engine.backends.cpu.team import SERVE, Team
 from fireside_engine.backends.stages import Stage, cut, passes
 from fireside_engine.files.shards import ModelFiles
-from fireside_engine.ops import Experts, Floats, Graph, Op, Span
+from fireside_engine.ops import PAGE, Experts, Floats, Graph, Op, Remember, Span
 from fireside_engine.requests import Progress
 
 # Rows in one pass; a larger batch takes several. Few keep the activations in the cache, but experts divide them up.
@@ -40,6 +42,7 @@ class CpuBackend:
         has_experts = any(isinstance(op, Experts) for op in graph.ops)
         self._inputs = Inputs(EXPERT_ROWS if has_experts else DENSE_ROWS, context)
         target = choose_target(report)
+        self.signature, self._places = cache_folder(target).name, graph.places
         self.capacity, self._stages = self._inputs.every.capacity, stages or cut(graph)
         plan = Plan(graph, self._stages, files, self._inputs, self._pools, target.dot)
         self._library = Library(target, [SERVE, *plan.kernels()], threads, report)
@@ -88,6 +91,17 @@ class CpuBackend:
 
     def copy(self, pool: int, source: int, target: int) -> None:
         self._pools[pool][target] = self._pools[pool][source]
+
+    def read(self, pool: int, units: NDArray[np.int32], filled: int = PAGE) -> NDArray[Any]:
+        data = self._pools[pool][units]
+        for op, (own, offset) in self._places.items():
+            if own == pool and isinstance(op, Remember) and filled < PAGE:
+                heads = data[-1:, offset:][:, : 2 * PAGE * op.width].reshape(-1, 2, PAGE * op.head)
+                heads[:, 0].reshape(-1, op.head, PAGE)[:, :, filled:] = heads[:, 1, filled * op.head :] = 0
+        return data
+
+    def write(self, pool: int, units: NDArray[np.int32], data: memoryview) -> None:
+        self._pools[pool][units] = np.frombuffer(data, self._pools[pool].dtype).reshape(len(units), -1)
 
     def close(self) -> None:
         self._team.close()

@@ -14,12 +14,12 @@ from functools import cache
 from pathlib import Path
 
 import llvmlite
-import platformdirs
 from llvmlite import binding
 
 from fireside_engine.backends.cpu.kernels import Kernel
 from fireside_engine.backends.cpu.kernels.check import compare
 from fireside_engine.backends.cpu.target import Target, candidates
+from fireside_engine.backends.folders import cache_root, child_environment
 from fireside_engine.errors import ModelError
 from fireside_engine.requests import Progress
 
@@ -36,10 +36,7 @@ def _sources_digest() -> str:
 
 
 def cache_folder(target: Target) -> Path:
-    home = os.environ.get("FIRESIDE_HOME")
-    usual = Path(home).expanduser() / "cache" if home else platformdirs.user_cache_path("Fireside", appauthor=False)
-    name = f"{target.triple}-{target.name}-{_sources_digest()[:16]}"
-    return Path(os.environ.get("FIRESIDE_KERNEL_CACHE") or usual / "kernels").absolute() / name
+    return cache_root() / f"{target.triple}-{target.name}-{_sources_digest()[:16]}"
 
 
 def symbol(kernel: Kernel) -> str:
@@ -89,13 +86,12 @@ def _compile(target: Target, kernels: list[Kernel], processes: int, report: Prog
     except OSError as error:
         raise ModelError(f"Compiled kernels cannot be kept in {folder}: {error.strerror}.") from error
     # Numba's own optimiser would only do twice what the compiler does after it.
-    environment = os.environ | {"NUMBA_OPT": "0", "NUMBA_DISABLE_JIT": "0", "OPENBLAS_NUM_THREADS": "1"}
+    environment = child_environment() | {"NUMBA_OPT": "0", "NUMBA_DISABLE_JIT": "0", "OPENBLAS_NUM_THREADS": "1"}
     environment |= {
         "FIRESIDE_CPU": target.name,
         "NUMBA_CPU_NAME": target.processor,
         "NUMBA_CPU_FEATURES": target.features,
     }
-    environment["PYTHONPATH"] = os.pathsep.join([str(_PACKAGE.parent), *filter(None, sys.path)])
     with ExitStack() as stack:
         log, children = stack.enter_context(tempfile.TemporaryFile()), []
         for share in (kernels[first::processes] for first in range(processes)):

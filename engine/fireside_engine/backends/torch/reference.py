@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -32,6 +33,8 @@ def activate(kind: str, x: Tensor, up: Tensor | None, limit: float = 0.0) -> Ten
 
 
 class ReferenceBackend:
+    signature = f"reference {torch.__version__}"
+
     def __init__(self, graph: Graph, files: ModelFiles, threads: int, roomy: bool) -> None:
         """Weights are read and dequantised when they are needed, and kept only if memory is `roomy`."""
         self.graph, self.threads = graph, threads
@@ -69,6 +72,17 @@ class ReferenceBackend:
 
     def copy(self, pool: int, source: int, target: int) -> None:
         self.unit(pool, target).copy_(self.unit(pool, source))
+
+    def read(self, pool: int, units: NDArray[np.int32], filled: int = PAGE) -> Floats:
+        data = np.array([self.unit(pool, number).numpy() for number in units]).reshape(-1, self._sizes[pool])
+        for op, (own, offset) in self.graph.places.items():
+            if own == pool and isinstance(op, ops.Remember):
+                data[-1:, offset + 2 * filled * op.width : offset + 2 * PAGE * op.width] = 0
+        return data
+
+    def write(self, pool: int, units: NDArray[np.int32], data: memoryview) -> None:
+        for number, values in zip(units, np.frombuffer(data, np.float32).reshape(len(units), -1), strict=True):
+            self._units[pool, number] = torch.tensor(values)
 
     def close(self) -> None:
         self._units.clear()
