@@ -11,7 +11,7 @@ from typing import NoReturn
 from fireside.commands import terminal
 from fireside.core.models.errors import ModelsError, explain
 
-COMMANDS = ("pull", "list", "run", "bench")
+COMMANDS = ("pull", "list", "run", "serve", "bench")
 INTERRUPTED, PIPE_CLOSED = 130, 141  # what a shell reports for SIGINT and SIGPIPE
 
 
@@ -43,6 +43,10 @@ def _command(name: str) -> ModuleType:
         from fireside.commands import listing
 
         return listing
+    if name == "serve":
+        from fireside.commands import serve
+
+        return serve
     from fireside.commands import bench, pull, run
 
     return {"pull": pull, "run": run, "bench": bench}[name]

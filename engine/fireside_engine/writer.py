@@ -76,8 +76,8 @@ class ReplyWriter:
             return None
         if self._stream.constraint:
             allowed = self._stream.constraint.allowed()  # a model's output may be padded past its vocabulary
-            bias, known = np.full_like(bias, -np.inf), min(len(bias), len(allowed))
-            np.copyto(bias[:known], self._bias[:known], where=allowed[:known])
+            free, bias, known = bias, np.full_like(bias, -np.inf), min(len(bias), len(allowed))
+            np.copyto(bias[:known], free[:known], where=allowed[:known])
         if bias.max() == -np.inf:
             raise ValueError("No token is left that the schema and logit_bias allow.")
         return bias

@@ -12,7 +12,6 @@ import pytest
 from fireside_engine import Engine, Request, Sampling
 from fireside_engine.text.stream import ReplyStream
 from text.vocabularies import CHATML, CHATML_TOKENS, HARMONY_TOKENS, byte_level, chat_template, sentence_piece, user
-from tiny import write_model
 
 SCHEMA = {
     "type": "object",
@@ -48,17 +47,6 @@ KINDS = {
         f"<|channel|>analysis<|message|>hm {{<|end|><|start|>assistant{FINAL}",
     ),
 }
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("models") / "tiny.gguf")
-
-
-@pytest.fixture(scope="module")
-def engine(model):
-    with Engine(model, threads=1) as engine:
-        yield engine
 
 
 def spelled(tokenizer, text):

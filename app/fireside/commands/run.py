@@ -4,15 +4,13 @@ import argparse
 import queue
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
-from pathlib import Path
-from typing import Any
 
-from fireside.commands import terminal
-from fireside.core import documents, settings
+from fireside.commands import flags, terminal
+from fireside.core import settings
 from fireside.core.chats import Message
 from fireside.core.fitting import Fitter
 from fireside.core.models.errors import ModelsError
@@ -20,7 +18,6 @@ from fireside.core.models.library import Library
 from fireside.core.writing import Opening, Writing
 from fireside_engine import ContextOverflow, Engine, Event, Failure, Piece, Reading, Reply, TemplateError, Tokenizer
 
-MAX_INPUT_BYTES = 16 << 20  # about four million tokens
 _BLOCK = '"""'
 
 
@@ -30,45 +27,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--raw", action="store_true", help="complete the text as it is: no template, control tokens read"
     )
-    parser.add_argument("--template-file", type=Path, metavar="FILE", help="read --template from a file")
     parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help="end the reply here; repeatable")
     parser.add_argument("--stats", action="store_true", help="after each reply, print its speed and seed")
-    group = parser.add_argument_group("settings", "Each overrides, for this run, the value saved by the window.")
-    for setting in settings.MODEL_SETTINGS:
-        how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-        if setting.kind is not bool:
-            shape = "|".join(setting.choices) or {int: "N", float: "X", str: "TEXT"}[setting.kind]
-            how = {"type": _argument(setting.parse), "metavar": shape}
-        group.add_argument(setting.flag, default=argparse.SUPPRESS, help=setting.help.replace("%", "%%"), **how)
-
-
-def _argument(parse: Callable[[str], Any]) -> Callable[[str], Any]:
-    def checked(text: str) -> Any:
-        try:
-            return parse(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from error
-
-    return checked
+    flags.add_settings(parser, settings.MODEL_SETTINGS)
 
 
 def execute(options: argparse.Namespace) -> None:
     library, saved = Library(), settings.Settings()
     path = library.find(options.model)
-    given = {key: value for key, value in vars(options).items() if key in settings.SETTINGS}
-    if options.template_file:
-        if "template" in given:
-            raise ModelsError("Give --template or --template-file, not both.")
-        with options.template_file.open("rb") as file:
-            given["template"] = _text(file, str(options.template_file))
+    given = flags.given_settings(options)
     if options.raw and given.keys() & {"template", "system_prompt"}:
         raise ModelsError("--raw sends the text as it is, so it takes neither a template nor a system prompt.")
-    if "template" in given and "{" not in given["template"]:
-        raise ModelsError("That template is not Jinja source. To read one from a file, use --template-file.")
     values = saved.values(path) | given
 
     interactive = options.prompt is None and bool(sys.stdin and sys.stdin.isatty())
-    piped = _text(sys.stdin.buffer, "The piped input") if sys.stdin and not sys.stdin.isatty() else ""
+    piped = flags.read_text(sys.stdin.buffer, "The piped input") if sys.stdin and not sys.stdin.isatty() else ""
     if options.raw:
         prompt = (options.prompt or "") + piped
     else:
@@ -89,19 +62,6 @@ def execute(options: argparse.Namespace) -> None:
             session.converse()
         else:
             session.answer(prompt)
-
-
-def _text(source: Any, name: str) -> str:
-    data = source.read(MAX_INPUT_BYTES + 1)
-    if len(data) > MAX_INPUT_BYTES:
-        raise ModelsError(f"{name} is larger than {MAX_INPUT_BYTES >> 20} MB.")
-    try:
-        text, encoding = documents.decode(data)
-    except (documents.DocumentError, UnicodeDecodeError):
-        raise ModelsError(f"{name} is not text.") from None
-    if not encoding.startswith(("ASCII", "UTF")):
-        terminal.note(f"{name} is not Unicode, and was read as {encoding}.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 class _Session:

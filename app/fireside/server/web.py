@@ -1,0 +1,232 @@
+"""HTTP itself: the routes, the reading of bodies, and the writing of answers and streams."""
+
+import asyncio
+import json
+import logging
+import socket
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+from aiohttp import web
+
+from fireside.core.worker import describe
+from fireside.server import llama_api, openai_api
+from fireside.server.access import Access
+from fireside.server.fields import Fields
+from fireside.server.limits import MAX_BODY_BYTES, Refusal
+from fireside.server.model import Model, Shared
+from fireside.server.orders import Json, Order
+from fireside.server.relay import Inbox, Relay
+from fireside_engine import Cancelled, ContextOverflow, Event, Failure, Piece, Reply, TemplateError
+
+Result = TypeVar("Result")
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+_HEALTH = ("/health", "/v1/health")
+_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+_BLOCK = 1 << 16  # bytes that a client must take within its time
+_HELPERS = 4  # threads that prepare requests, so that one long prompt does not hold up the next
+_CLOSING_SECONDS = 0.5
+# In a stream all is escaped, because some clients also end a line at U+2028 or U+0085.
+_EVENT = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+_WHOLE = json.JSONEncoder(separators=(",", ":"), check_circular=False, ensure_ascii=False)
+
+
+def run(listener: socket.socket, access: Access, shared: Shared, stopped: Future[None]) -> None:
+    helpers = ThreadPoolExecutor(_HELPERS, "server helper")
+
+    async def serve() -> None:
+        relay = Relay(shared)
+        quiet = logging.Logger(__name__, logging.CRITICAL + 1)  # aiohttp's errors quote what the client sent
+        runner = web.AppRunner(
+            _Routes(access, shared, relay, helpers).application(),
+            handler_cancellation=True,  # which is how a client that goes away frees its work
+            shutdown_timeout=_CLOSING_SECONDS,
+            keepalive_timeout=75,
+            auto_decompress=False,
+            access_log=None,
+            logger=quiet,
+        )
+        await runner.setup()
+        try:
+            await web.SockSite(runner, listener, backlog=1024).start()
+            await asyncio.shield(asyncio.wrap_future(stopped))
+        finally:
+            relay.close()
+            await runner.cleanup()
+
+    try:
+        asyncio.run(serve())
+    finally:
+        helpers.shutdown(wait=False, cancel_futures=True)
+
+
+class _Routes:
+    def __init__(self, access: Access, shared: Shared, relay: Relay, helpers: ThreadPoolExecutor) -> None:
+        self._access, self._shared, self._relay, self._helpers = access, shared, relay, helpers
+        self._patience = shared.limits.patience
+
+    def application(self) -> web.Application:
+        application = web.Application(middlewares=[self._guard])
+        posts: dict[str, Handler] = {
+            "/v1/chat/completions": partial(self._generate, openai_api.ChatCompletion),
+            "/chat/completions": partial(self._generate, openai_api.ChatCompletion),
+            "/v1/completions": partial(self._generate, openai_api.Completion),
+            "/completion": partial(self._generate, llama_api.Completion),
+            "/completions": partial(self._generate, llama_api.Completion),
+            "/tokenize": partial(self._convert, llama_api.tokenize),
+            "/detokenize": partial(self._convert, llama_api.detokenize),
+        }
+        application.add_routes(web.post(path, handler) for path, handler in posts.items())
+        application.add_routes(web.get(path, self._health) for path in _HEALTH)
+        application.add_routes(web.get(path, self._models) for path in ("/v1/models", "/models", "/v1/models/{id:.+}"))
+        return application
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            self._access.admit(request.headers, public=request.path in _HEALTH)
+            return await handler(request)
+        except web.HTTPException as error:
+            refusal = Refusal(f"There is no {request.method} {request.path} here.", status=error.status)
+        except Exception as error:
+            refusal = _refusal(error)
+        response = _small(refusal.body, refusal.status)
+        if refusal.status == 429:
+            response.headers["Retry-After"] = "1"
+        return response
+
+    async def _health(self, request: web.Request) -> web.Response:
+        self._shared.require_model()
+        return _small({"status": "ok"})
+
+    async def _models(self, request: web.Request) -> web.Response:
+        model = self._shared.require_model()
+        if (name := request.match_info.get("id")) not in (None, model.name):
+            raise Refusal(f"This server has only the model {model.name}.", "model", 404)
+        described = openai_api.describe(model)
+        return _small(described if name else {"object": "list", "data": [described]})
+
+    async def _convert(self, convert: Callable[[Fields, Model], Json], request: web.Request) -> web.StreamResponse:
+        with self._relay.places(1):
+            result, _ = await self._read(request, convert)
+            return await self._send(request, lambda: result)
+
+    async def _generate(self, kind: Callable[[Fields, Model], Order], request: web.Request) -> web.StreamResponse:
+        with self._relay.places(1):  # already while the body is read, since bodies take memory too
+            order, model = await self._read(request, kind)
+            count = len(order.requests)
+            if count > self._shared.limits.queue:
+                raise Refusal(f"n asks for more replies than the queue's {self._shared.limits.queue}.", "n")
+            with self._relay.places(count - 1), self._relay.submit(model, order.requests, order.streaming) as inbox:
+                if order.streaming:
+                    return await self._stream(request, order, inbox)
+                replies: dict[int, Reply] = {}
+                while len(replies) < count:
+                    _note(await inbox.take(), replies)
+                return await self._send(request, lambda: order.whole([replies[index] for index in range(count)]))
+
+    async def _read(self, request: web.Request, use: Callable[[Fields, Model], Result]) -> tuple[Result, Model]:
+        too_large = Refusal(f"The body is larger than {MAX_BODY_BYTES >> 20} MB.", status=413)
+        if (request.content_length or 0) > MAX_BODY_BYTES:
+            raise too_large
+        body = bytearray()
+        try:
+            while len(body) <= MAX_BODY_BYTES and not request.content.at_eof():
+                async with asyncio.timeout(self._patience):
+                    body += await request.content.readany()
+        except TimeoutError:
+            raise Refusal(f"The body stopped arriving for {self._patience:g} seconds.", status=408) from None
+        except (web.RequestPayloadError, ConnectionError):
+            raise Refusal("The body was cut short or wrongly framed.") from None
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
+        model = self._shared.require_model()
+        return await self._aside(lambda: use(Fields.parse(bytes(body)), model)), model
+
+    def _aside(self, work: Callable[[], Result]) -> Awaitable[Result]:
+        return asyncio.get_running_loop().run_in_executor(self._helpers, work)
+
+    async def _send(self, request: web.Request, make: Callable[[], Any]) -> web.StreamResponse:
+        # Piece by piece: encoding a large answer in one call would keep the GIL from the engine throughout.
+        data = await self._aside(lambda: "".join(_WHOLE.iterencode(make())).encode(errors="replace"))
+        response = web.StreamResponse(headers=_HEADERS)
+        response.content_type, response.charset, response.content_length = "application/json", "utf-8", len(data)
+        await self._write(request, response, data)
+        return response
+
+    async def _stream(self, request: web.Request, order: Order, inbox: Inbox) -> web.StreamResponse:
+        response = web.StreamResponse(headers={**_HEADERS, "X-Accel-Buffering": "no"})
+        response.content_type, response.charset = "text/event-stream", "utf-8"
+        replies: dict[int, Reply] = {}
+        count, lines = len(order.requests), [_lines(order.opening())]
+        while len(replies) < count:
+            events = await inbox.take()
+            try:
+                for index, event in events:
+                    if isinstance(event, Piece):
+                        lines.append(_lines(order.piece(index, event)))
+                    else:
+                        _note([(index, event)], replies)
+                        if isinstance(event, Reply):
+                            lines.append(_lines(order.ending(index, event)))
+            except Exception as error:
+                if not response.prepared:  # there is still time for a status
+                    raise
+                await self._write(request, response, b"".join([*lines, _lines([_refusal(error).body])]))
+                return response
+            if len(replies) == count:
+                lines += [_lines(order.closing([replies[index] for index in range(count)])), order.last_line]
+            if not await self._write(request, response, b"".join(lines)):
+                break
+            lines = []
+        return response
+
+    async def _write(self, request: web.Request, response: web.StreamResponse, data: bytes) -> bool:
+        """False if the client has gone, or has stopped reading and was cut off."""
+        try:
+            if not response.prepared:
+                await response.prepare(request)
+            for start in range(0, len(data), _BLOCK):
+                async with asyncio.timeout(self._patience):
+                    await response.write(data[start : start + _BLOCK])
+        except (TimeoutError, ConnectionError):
+            if request.transport:
+                request.transport.abort()
+            return False
+        return True
+
+
+def _note(events: Iterable[tuple[int, Event]], replies: dict[int, Reply]) -> None:
+    """Keeps the replies among `events`, and raises for any that did not reach its end."""
+    for index, event in events:
+        if isinstance(event, Failure):
+            raise _refusal(event.error)
+        if isinstance(event, Reply):
+            if event.finish == "cancelled":
+                raise Cancelled
+            replies[index] = event
+
+
+def _lines(events: Iterable[Json]) -> bytes:
+    return "".join([f"data: {_EVENT.encode(event)}\n\n" for event in events]).encode()
+
+
+def _small(body: Json, status: int = 200) -> web.Response:
+    return web.json_response(body, status=status, headers=_HEADERS)
+
+
+def _refusal(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, ContextOverflow):
+        numbers = {"n_prompt_tokens": error.prompt_tokens, "n_ctx": error.context_size}
+        return Refusal(str(error), None, 400, type="exceed_context_size_error", **numbers)
+    if isinstance(error, Cancelled):
+        return Refusal("The reply was cut off, because the model was unloaded or the server stopped.", status=503)
+    if isinstance(error, ValueError | TemplateError):
+        return Refusal(str(error))
+    logging.getLogger(__name__).error("A request failed", exc_info=error)
+    return Refusal(describe(error), status=500)
