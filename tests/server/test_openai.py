@@ -76,7 +76,10 @@ def test_a_stream_of_several_replies_adds_up_to_the_whole(server, engine):
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
     assert whole.usage.prompt_tokens == len(engine.chat_prompt(HELLO))
     with server.client.chat.completions.stream(model="any", messages=HELLO, seed=5, max_tokens=24) as stream:
-        assert stream.until_done().current_completion_snapshot.choices[0].message.content == whole.choices[0].message.content
+        assert (
+            stream.until_done().current_completion_snapshot.choices[0].message.content
+            == whole.choices[0].message.content
+        )
 
 
 @pytest.mark.parametrize(

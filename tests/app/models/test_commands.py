@@ -183,7 +183,7 @@ def test_bench_prints_llama_benchs_figures(fireside, model):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("serve", "neither a file nor one of the commands"),
+        ("chat", "neither a file nor one of the commands"),
         ("none.gguf", "no file none.gguf"),
         ("run", "MODEL"),
         ("run tony Hi", "Did you mean tiny"),
