@@ -27,6 +27,7 @@ analysis = Analysis(
     ],
     datas=[
         *copy_metadata("fireside"),
+        *copy_metadata("llguidance"),  # it reads its own version on import
         *(
             file
             for package in ("fireside_resources", "chardet", "docx", "latex2mathml", "ziafont", "ziamath")

@@ -11,6 +11,7 @@ import pytest
 from PySide6.QtGui import QPainter, QPdfWriter
 
 from hub_stand_in import Repo, StandIn
+from server.serving_helpers import serving
 from tiny import write_model
 
 PROGRAM = Path(os.environ.get("FIRESIDE_APP", "")).absolute()
@@ -59,6 +60,13 @@ def test_it_downloads_and_lists(app, model):
         pulled = Path(app("pull", "own/tiny-GGUF", HF_ENDPOINT=hub.url).decode().strip())
     assert pulled.read_bytes() == model.read_bytes()
     assert str(pulled) in [entry["path"] for entry in json.loads(app("list", "--json"))]
+
+
+def test_it_serves_a_reply_under_a_schema(model, kernels, tmp_path):
+    environment = os.environ | {"FIRESIDE_KERNEL_CACHE": str(kernels)}
+    with serving(model, tmp_path, program=[PROGRAM], environment=environment) as running:
+        chat = {"messages": [{"role": "user", "content": "Hi"}], "json_schema": {"const": ["é"]}}
+        assert json.loads(running.post("/v1/chat/completions", **chat)["choices"][0]["message"]["content"]) == ["é"]
 
 
 def test_its_window_reads_attachments_and_chats(app, model, qapp, tmp_path):

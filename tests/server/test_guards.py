@@ -17,6 +17,7 @@ from fireside.server.limits import MAX_BODY_BYTES, Refusal
 from server.serving_helpers import serving
 
 SMALL = {"prompt": "a", "n_predict": 1}
+HUGE = {"role": "user", "content": "z" * 2_000_000}
 
 
 @pytest.mark.parametrize(
@@ -91,6 +92,8 @@ def test_bodies_have_limits_and_the_server_goes_on(server):
     large = b" " * (MAX_BODY_BYTES + 1)
     assert refusal(large) == refusal(iter([large])) == (413, "The body is larger than 8 MB.")
     assert len(refusal(json.dumps(SMALL | {"top_p": "x" * 100_000}))[1]) < 600
+    for path, body in [("/completion", {"prompt": "z" * 2_000_000}), ("/chat/completions", {"messages": [HUGE]})]:
+        assert "characters, but the context holds only 512 tokens" in refusal(json.dumps(body), path)[1]
     assert refusal(b"{}", "/embedding") == (404, "There is no POST /embedding here.")
     for encoding in ("utf-8-sig", "utf-16"):  # as Windows saves a file
         assert server.http.post("/completion", content=json.dumps(SMALL).encode(encoding)).status_code == 200

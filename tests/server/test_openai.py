@@ -166,7 +166,7 @@ def test_messages_become_the_templates_prompt(server, engine):
     assert prompt.count(END) == 4 and answer.usage.prompt_tokens == len(prompt)
     assert answer.choices[0].message.content == expected(engine, prompt, seed=1).text
     begun = engine.chat_prompt(meant[:3], continue_last=True)
-    assert said(server, messages=sent[:3], seed=1) == expected(engine, begun, seed=1).text
+    assert said(server, messages=sent[:3], seed=1) == earlier.content + expected(engine, begun, seed=1).text
 
 
 def test_reasoning_is_kept_apart(thinker):

@@ -124,6 +124,30 @@ def test_speculation_and_neighbours_change_nothing_under_a_schema(model, engine)
             jsonschema.validate(json.loads(expected.text), schema)
 
 
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"properties": {"a": {"const": 1}}}, '{"a":1,"b":2}', r'{"a":1,"\u0061":2}'),
+        ({"properties": {"/": {"const": 1}}}, '{"/":1}', r'{"\/":2}'),
+        ({"properties": {"\n": {"const": 1}}}, r'{"\n":1}', r'{"\u000a":2}'),
+        ({"patternProperties": {"^a": {"const": 1}}}, '{"aé":1}', r'{"a\u00e9":2}'),
+        ({"type": "integer", "minimum": 2**60 + 1, "maximum": 2**63 - 1}, str(2**62), str(2**60)),
+    ],
+)
+def test_nothing_slips_by_in_another_spelling(schema, good, bad):
+    template = chat_template(byte_level())
+
+    def accepted(text):
+        constraint = ReplyStream(template, Request([65], schema=schema, raw=True)).constraint
+        for byte in text.encode():
+            if not constraint.allowed()[byte]:
+                return False
+            constraint.advance(byte)
+        return constraint.allowed()[template.tokenizer.eos]
+
+    assert accepted(good) and not accepted(bad)
+
+
 CHAIN = {"$ref": "#/$defs/0", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(5000)} | {"5000": {}}}
 
 
@@ -135,6 +159,8 @@ CHAIN = {"$ref": "#/$defs/0", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
         ({"type": "string", "format": "colour"}, "colour"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
+        ({"type": "object", "minProperties": 2}, "minProperties"),
+        ({"enum": [[2**60 + 1]]}, "enum"),
         ({"$ref": "#"}, "cannot be enforced"),
         ({"const": math.nan}, "not JSON"),
         ({"const": "a" * 300_000}, "longer"),

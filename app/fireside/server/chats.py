@@ -4,17 +4,20 @@ from typing import Any
 
 from fireside.server.fields import Fields
 from fireside.server.limits import MAX_TEXTS, Refusal
+from fireside.server.model import Model
 from fireside_engine import ChatTemplate, TemplateError
 
 _NEUTRAL = {"name": ("",), "tool_calls": ([],), "tool_call_id": (), "function_call": (), "audio": (), "refusal": ("",)}
 
 
-def chat_prompt(fields: Fields, template: ChatTemplate) -> list[int]:
-    """A chat that ends with a reply asks for the rest of that reply, as it does of llama.cpp."""
+def chat_prompt(fields: Fields, model: Model) -> tuple[list[int], dict[str, str]]:
+    """The tokens, and the reply that they leave unfinished, if any: as in llama.cpp, one that comes last goes on."""
+    template = model.loaded.template
     given = fields.require("messages", list)
     if not 0 < len(given) <= MAX_TEXTS:
         fields.refuse("messages", f"must have from 1 to {MAX_TEXTS:,} messages")
     messages = [_message(each, f"messages[{index}]") for index, each in enumerate(given)]
+    model.require_plausible(text for message in messages for text in message.values())
     going_on = fields.take("continue_final_message", bool, default=messages[-1]["role"] == "assistant")
     if not fields.take("add_generation_prompt", bool, default=True) and not going_on:
         fields.refuse("add_generation_prompt", "can be false only when the last message is continued")
@@ -22,9 +25,10 @@ def chat_prompt(fields: Fields, template: ChatTemplate) -> list[int]:
     if going_on and (fields.peek("json_schema") is not None or form not in (None, {}, {"type": "text"})):
         fields.refuse("messages", "cannot end with a reply to continue when a schema binds the whole reply")
     try:
-        return template.prompt(messages, thinking=_thinking(fields, template), continue_last=going_on)
+        prompt = template.prompt(messages, thinking=_thinking(fields, template), continue_last=going_on)
     except TemplateError as error:
         raise Refusal(str(error), "messages") from None
+    return prompt, messages[-1] if going_on else {}
 
 
 def _message(given: Any, where: str) -> dict[str, str]:

@@ -7,6 +7,7 @@ MAX_BODY_BYTES = 8 << 20  # about two million tokens
 MAX_DEPTH = 64  # of arrays and objects in a body
 MAX_REPLIES = 64  # of one request: n times the number of prompts
 MAX_TEXTS = 4096  # that are tokenized one by one: messages, strings in a prompt, strings in logit_bias
+COUNTED_CHARACTERS, CHARACTERS_PER_TOKEN = 1 << 20, 16  # in a prompt, and for each token of context; the larger holds
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1024
 MAX_PIECES = 1 << 20  # that /tokenize spells out, or /detokenize joins
 

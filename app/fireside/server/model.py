@@ -1,11 +1,11 @@
 """What is being served."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from fireside.core.worker import Loaded, Worker
-from fireside.server.limits import Limits, Refusal
+from fireside.server.limits import CHARACTERS_PER_TOKEN, COUNTED_CHARACTERS, Limits, Refusal
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,13 @@ class Model:
     loaded: Loaded
     name: str
     created: int = field(default_factory=lambda: int(time.time()))
+
+    def require_plausible(self, texts: Iterable[str]) -> None:
+        """Counting the tokens of megabytes takes many seconds, so what cannot fit by far is refused uncounted."""
+        size, context = sum(map(len, texts)), self.loaded.context_size
+        if size > max(COUNTED_CHARACTERS, CHARACTERS_PER_TOKEN * context):
+            message = f"The prompt has {size} characters, but the context holds only {context} tokens."
+            raise Refusal(message, type="exceed_context_size_error", n_ctx=context)
 
     def spell(self, token: int) -> bytes:
         return self.loaded.tokenizer.token_bytes(token, special=True)

@@ -96,12 +96,15 @@ class ChatCompletion(_Choices):
         wanted, listed = fields.take("logprobs", bool), fields.whole("top_logprobs", 0, MAX_ALTERNATIVES, default=0)
         if listed and not wanted:
             fields.refuse("top_logprobs", "needs logprobs to be true")
-        super().__init__(fields, model, [chat_prompt(fields, model.loaded.template)], listed if wanted else None)
+        prompt, begun = chat_prompt(fields, model)
+        super().__init__(fields, model, [prompt], listed if wanted else None)
+        self._begun = {} if self.streaming else begun  # llama.cpp repeats it in a whole answer, and not in a stream
 
     def opening(self) -> Iterable[Json]:
         return [self.chunk(index, {"delta": {"role": "assistant", "content": ""}}) for index in range(self.each)]
 
     def content(self, text: str, reasoning: str) -> Json:
+        text, reasoning = self._begun.get("content", "") + text, self._begun.get("reasoning_content", "") + reasoning
         said = {"reasoning_content": reasoning} if reasoning else {}
         if self.streaming:
             return {"delta": {"content": text, **said} if text else said}

@@ -28,10 +28,10 @@ HARMLESS = frozenset(
 NEUTRAL = MappingProxyType({
     "tools": ([],), "functions": ([],), "tool_choice": ("none", "auto"), "function_call": ("none", "auto"),
     "modalities": (["text"],), "audio": (), "web_search_options": (), "moderation": (), "verbosity": ("medium",),
-    "store": (False,), "echo": (False,), "suffix": ("",), "best_of": (1,),
+    "store": (False,), "echo": (False,), "suffix": ("",),
     "typical_p": (1,), "typ_p": (1,), "tfs_z": (1,), "top_n_sigma": (-1, 0), "dynatemp_range": (0,), "mirostat": (0,),
     "xtc_probability": (0,), "dry_multiplier": (0,), "adaptive_target": (-1,), "min_keep": (0, 1), "n_indent": (0,),
-    "penalize_nl": (True,), "t_max_predict_ms": (0, -1), "t_max_prompt_ms": (0, -1), "lora": ([],), "image_data": ([],),
+    "t_max_predict_ms": (0, -1), "t_max_prompt_ms": (0, -1), "lora": ([],), "image_data": ([],),
     "grammar": ("",), "grammar_lazy": (False,), "grammar_triggers": ([],), "preserved_tokens": ([],),
     "post_sampling_probs": (False,), "timings_per_token": (False,), "return_progress": (False,),
     "reasoning_format": ("auto", "deepseek"), "reasoning_control": (False,),
@@ -75,7 +75,8 @@ class Order(ABC):
         sampling = _sampling(fields, model.loaded.info.sampling)
         options |= {"stop": _stops(fields), "use_cache": fields.take("cache_prompt", bool, default=True)}
         options |= {"schema": schema, "logit_bias": bias, "ignore_end": ignore_end}
-        fields.finish(HARMLESS, {**NEUTRAL, "best_of": (self.each, 1)})
+        penalised = (sampling.repeat_penalty, sampling.presence_penalty, sampling.frequency_penalty) != (1, 0, 0)
+        fields.finish(HARMLESS, {**NEUTRAL, "best_of": (self.each, 1), "penalize_nl": (True, penalised)})
 
         self.requests: list[Request] = []
         for prompt in prompts:
@@ -150,7 +151,10 @@ def raw_prompts(fields: Fields, model: Model) -> list[list[int]]:
     several = isinstance(given, list) and given and not any(type(each) is int for each in given)
     if several and len(given) > MAX_REPLIES:
         fields.refuse("prompt", f"has more than {MAX_REPLIES} prompts")
-    return [tokenize(fields, "prompt", each, model, start=True) for each in (given if several else [given])]
+    prompts = [each if isinstance(each, list) else [each] for each in (given if several else [given])]
+    for parts in prompts:
+        model.require_plausible(part for part in parts if isinstance(part, str))
+    return [tokenize(fields, "prompt", parts, model, start=True) for parts in prompts]
 
 
 def tokenize(fields: Fields, name: str, given: Any, model: Model, start: bool, special: bool = True) -> list[int]:

@@ -4,8 +4,9 @@ import asyncio
 import json
 import logging
 import socket
+import threading
 from collections.abc import Awaitable, Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
@@ -35,13 +36,11 @@ _WHOLE = json.JSONEncoder(separators=(",", ":"), check_circular=False, ensure_as
 
 
 def run(listener: socket.socket, access: Access, shared: Shared, stopped: Future[None]) -> None:
-    helpers = ThreadPoolExecutor(_HELPERS, "server helper")
-
     async def serve() -> None:
         relay = Relay(shared)
         quiet = logging.Logger(__name__, logging.CRITICAL + 1)  # aiohttp's errors quote what the client sent
         runner = web.AppRunner(
-            _Routes(access, shared, relay, helpers).application(),
+            _Routes(access, shared, relay).application(),
             handler_cancellation=True,  # which is how a client that goes away frees its work
             shutdown_timeout=_CLOSING_SECONDS,
             keepalive_timeout=75,
@@ -57,15 +56,13 @@ def run(listener: socket.socket, access: Access, shared: Shared, stopped: Future
             relay.close()
             await runner.cleanup()
 
-    try:
-        asyncio.run(serve())
-    finally:
-        helpers.shutdown(wait=False, cancel_futures=True)
+    asyncio.run(serve())
 
 
 class _Routes:
-    def __init__(self, access: Access, shared: Shared, relay: Relay, helpers: ThreadPoolExecutor) -> None:
-        self._access, self._shared, self._relay, self._helpers = access, shared, relay, helpers
+    def __init__(self, access: Access, shared: Shared, relay: Relay) -> None:
+        self._access, self._shared, self._relay = access, shared, relay
+        self._helpers = asyncio.Semaphore(_HELPERS)
         self._patience = shared.limits.patience
 
     def application(self) -> web.Application:
@@ -146,8 +143,25 @@ class _Routes:
         model = self._shared.require_model()
         return await self._aside(lambda: use(Fields.parse(bytes(body)), model)), model
 
-    def _aside(self, work: Callable[[], Result]) -> Awaitable[Result]:
-        return asyncio.get_running_loop().run_in_executor(self._helpers, work)
+    async def _aside(self, work: Callable[[], Result]) -> Result:
+        """On a daemon thread. An executor would keep the bodies of clients that left, and hold up the program's end."""
+        await self._helpers.acquire()
+        outcome = Future[Result]()
+
+        def attempt() -> None:
+            try:
+                outcome.set_result(work())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        def release(finished: asyncio.Future[Result]) -> None:
+            finished.exception()  # which counts as heard, also if the client has gone
+            self._helpers.release()
+
+        finished = asyncio.wrap_future(outcome)
+        finished.add_done_callback(release)
+        threading.Thread(target=attempt, name="server helper", daemon=True).start()
+        return await asyncio.shield(finished)
 
     async def _send(self, request: web.Request, make: Callable[[], Any]) -> web.StreamResponse:
         # Piece by piece: encoding a large answer in one call would keep the GIL from the engine throughout.

@@ -1,6 +1,7 @@
 """Holds a reply to a JSON schema, by telling which tokens may come next. llguidance does the matching."""
 
 import json
+import math
 import re
 import threading
 from collections.abc import Mapping
@@ -18,8 +19,13 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 MAX_SCHEMA_CHARACTERS = 1 << 18
-# These replace the schema's own options, which could switch enforcement off. Small models would write blanks for ever.
-_OPTIONS = {"x-guidance": {"whitespace_pattern": r"[ \t]|\n[ \t]{0,40}"}}
+# These replace the schema's own options, which could switch enforcement off.
+_OPTIONS = {
+    "whitespace_pattern": r"[ \t]|\n[ \t]{0,40}",  # small models would write blanks for ever
+    # Each character has one spelling, or an escaped key could pass for another and slip by its own rules.
+    "json_allowed_escapes": 'nrbtf"\\',
+}
+_INWARD = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
 # Forcing would allow only one way to spell a fixed text, and would ask our tokenizer for it at every token.
 _PREAMBLE = '%llguidance {"no_forcing": true}\nBLANKS: /[ \\n]{1,2}/\nANY: /(?s:.*)/\n'
 
@@ -59,7 +65,7 @@ class Grammars:
     def start(self, schema: Mapping[str, Any], stage: Stage) -> Constraint:
         """Raises ValueError for a schema that cannot be enforced in full."""
         try:
-            text = json.dumps({**schema, **_OPTIONS}, allow_nan=False)
+            text = json.dumps(dict(schema), allow_nan=False)
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"The schema is not JSON: {error}.") from error
         if len(text) > MAX_SCHEMA_CHARACTERS:
@@ -74,7 +80,7 @@ class _Compiler:
         self._vocabulary: LLTokenizer | None = None
 
     def compile(self, schema: str, stage: Stage) -> "LLMatcher":
-        answer = f"%json {schema}"
+        answer = "%json " + json.dumps(json.loads(schema, object_hook=_exact) | {"x-guidance": _OPTIONS})
         try:  # a long chain of references overflows llguidance's stack, and many patterns at once fill the memory
             outcome, problem = sandbox.try_grammar(f"start: {answer}")
         except sandbox.Runaway as error:
@@ -94,7 +100,7 @@ class _Compiler:
         """What may come before the answer: free reasoning, marked just as a Splitter expects it."""
         markers = self._markers
         if stage == "answer" or (stage == "start" and not markers.reasons):
-            return "start: BLANKS? answer"
+            return 'start: " "? answer' if self._tokenizer.space_prefix else "start: answer"
         closing = self._spell(markers.closing)
         lazy = "" if markers.closing != markers.style.closing else "[lazy]"  # text ends where the marker first occurs
         lead = "thought"
@@ -107,6 +113,26 @@ class _Compiler:
         tokens = {sign: token for token, sign in self._markers.signs.items()}
         parts = filter(None, re.split("([\ud800-\udfff])", signed))
         return " ".join(f"<[{tokens[part]}]>" if part in tokens else json.dumps(part) for part in parts)
+
+
+def _exact(part: dict[str, Any]) -> dict[str, Any]:
+    """One object of a schema, with what llguidance would take without a word and then not hold to refused or mended."""
+    required, fewest = part.get("required"), part.get("minProperties")
+    if isinstance(fewest, int | float) and fewest > max(len(required) if isinstance(required, list) else 0, 1):
+        raise _unenforceable("minProperties is more than the required keys, and a repeated key would count twice")
+    if any(_has_large_number(part.get(key)) for key in ("const", "enum")):
+        raise _unenforceable("const and enum cannot have numbers beyond 2^53")
+    for key, inward in _INWARD.items():  # it reads a bound as the nearest float, which may lie outside
+        if type(bound := part.get(key)) is int and 2**53 < abs(bound) < 2**1000 and float(bound) != bound:
+            inside = (float(bound) > bound) == (inward > 0)
+            part[key] = int(float(bound) if inside else math.nextafter(float(bound), inward))
+    return part
+
+
+def _has_large_number(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_large_number, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int | float) and abs(value) > 2**53
 
 
 def _unenforceable(problem: str) -> ValueError:
