@@ -129,6 +129,7 @@ def without_a_model(window):
 
     from fireside.core.chats import Chat, Message, Record
 
+    window.show_chat()
     yield pause(1)
     loop, before = QEventLoop(), time.process_time()
     QTimer.singleShot(5000, loop.quit)

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 # A reply is "streaming" until the engine finishes it ("end", "stop", "length", "cancelled"), it fails, or the app dies.
 State = Literal["written", "streaming", "end", "stop", "length", "cancelled", "failed", "interrupted"]
+REMOTE = "remote"  # the device of a reply that an endpoint wrote
 NEW_CHAT = 0  # the id of the chat that has no message yet; it owns a draft and nothing else
 
 
@@ -47,7 +48,7 @@ class Token(NamedTuple):
 class Record:
     """How a reply came about. With its stored prompt, enough to make it again."""
 
-    model: str = ""  # the file's path
+    model: str = ""  # the file's path, or the endpoint's address
     model_name: str = ""
     file_bytes: int = 0
     version: str = ""
@@ -66,7 +67,7 @@ class Record:
 
     def names(self, path: Path) -> bool:
         """Whether this is the model's file name. Its folder may have moved, even to another system."""
-        return PureWindowsPath(self.model).name == path.name
+        return self.device != REMOTE and PureWindowsPath(self.model).name == path.name
 
     def made_by(self, path: Path, file_bytes: int) -> bool:
         return self.names(path) and file_bytes == self.file_bytes

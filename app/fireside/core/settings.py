@@ -11,10 +11,12 @@ from types import MappingProxyType
 from typing import Any, Literal
 
 from fireside.core.paths import home, set_aside, write_atomically
+from fireside.core.remote.endpoints import RemoteModel
 from fireside_engine import Request, Sampling
 
 FORMAT = 1
 Values = Mapping[str, Any]
+Model = Path | RemoteModel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,12 +170,12 @@ class Settings:
             }
             write_atomically(self.path, json.dumps(saved, indent=2) + "\n")
 
-    def values(self, model: Path | None = None) -> dict[str, Any]:
+    def values(self, model: Model | None = None) -> dict[str, Any]:
         """Every setting's value for this model."""
         defaults = {key: setting.default for key, setting in SETTINGS.items()}
         return defaults | self._global | (self._models.get(_key(model), {}) if model else {})
 
-    def set(self, key: str, value: Any, model: Path | None = None) -> None:
+    def set(self, key: str, value: Any, model: Model | None = None) -> None:
         """Change a value in memory: for the model, if the setting is per model or the model is kept separate."""
         setting = SETTINGS[key]
         value = setting.check(value)
@@ -186,10 +188,10 @@ class Settings:
         else:
             self._global[key] = value
 
-    def is_separate(self, model: Path) -> bool:
+    def is_separate(self, model: Model) -> bool:
         return _key(model) in self._separate
 
-    def set_separate(self, model: Path, separate: bool) -> None:
+    def set_separate(self, model: Model, separate: bool) -> None:
         """Give this model its own copy of the values, or have it follow the global ones again."""
         name, values = _key(model), self.values(model)
         self._separate = self._separate | {name} if separate else self._separate - {name}
@@ -203,19 +205,19 @@ class Settings:
     def presets(self) -> list[str]:
         return sorted(self._presets, key=str.casefold)
 
-    def save_preset(self, name: str, model: Path | None) -> None:
+    def save_preset(self, name: str, model: Model | None) -> None:
         values = self.values(model)
         self._presets[name] = {key: values[key] for key in _PRESET_KEYS if values[key] != SETTINGS[key].default}
 
     def delete_preset(self, name: str) -> None:
         del self._presets[name]
 
-    def apply_preset(self, name: str | None, model: Path | None) -> None:
+    def apply_preset(self, name: str | None, model: Model | None) -> None:
         """None is the model's own defaults."""
         for key in _PRESET_KEYS:
             self.set(key, ({} if name is None else self._presets[name]).get(key, SETTINGS[key].default), model)
 
-    def matches_preset(self, name: str | None, model: Path | None) -> bool:
+    def matches_preset(self, name: str | None, model: Model | None) -> bool:
         values, preset = self.values(model), {} if name is None else self._presets[name]
         return all(values[key] == preset.get(key, SETTINGS[key].default) for key in _PRESET_KEYS)
 
@@ -223,8 +225,8 @@ class Settings:
 _PRESET_KEYS = ("system_prompt", "max_tokens", *(field.name for field in dataclasses.fields(Sampling)))
 
 
-def _key(model: Path) -> str:
-    return str(model.resolve())
+def _key(model: Model) -> str:
+    return str(model.resolve()) if isinstance(model, Path) else model.key
 
 
 def _checked(values: Values, wrong: list[str]) -> dict[str, Any]:

@@ -3,12 +3,39 @@
 import dataclasses
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fireside.core.chats import Message, Record, State, Token
 from fireside_engine import Choice, Piece, Reply, Tokenizer
 
 ALTERNATIVES = 5
+
+
+class Word(NamedTuple):
+    """A token as a remote server tells of it."""
+
+    text: str
+    logprob: float
+    alternatives: Sequence[tuple[str, float]]
+
+
+@dataclasses.dataclass(frozen=True)
+class RemotePiece:
+    job: int
+    text: str
+    reasoning: str
+    words: Sequence[Word]  # empty if the server gives no probabilities
+
+
+@dataclasses.dataclass(frozen=True)
+class RemoteEnd:
+    job: int
+    finish: State
+    tokens: int
+    prompt_tokens: int
+    cached_tokens: int
+    first_token_seconds: float
+    tokens_per_second: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +88,7 @@ class Writing:
         self.text, self.reasoning = opening.text, opening.reasoning
         self.tokens = list(opening.tokens)
         self.saved_tokens = 0
+        self._untold = 0  # tokens of which a remote server gave only the text
         self.unsaved_prompt: Sequence[int] = ()
         self._special = list(opening.special)
         self._spellings: dict[int, str] = {}  # of alternatives, which are mostly the same few words
@@ -73,14 +101,36 @@ class Writing:
     def note(self, **facts: Any) -> None:
         self._record = dataclasses.replace(self._record, **facts)
 
-    def add(self, piece: Piece, tokenizer: Tokenizer) -> None:
+    def _extend(self, piece: Piece | RemotePiece) -> int:
+        """Returns where the piece's text starts."""
         before = len(self.text)
         self.text += piece.text
         self.reasoning += piece.reasoning
         if piece.reasoning:
             self._thinking = (self._thinking[0] if self._thinking else time.monotonic(), time.monotonic())
+        return before
+
+    def add(self, piece: Piece, tokenizer: Tokenizer) -> None:
+        before = self._extend(piece)
         for choice in piece.choices:
             self.tokens.append(self._token(choice, piece, before, tokenizer))
+
+    def add_remote(self, piece: RemotePiece) -> None:
+        """Remote tokens have no ids, so negative numbers tell apart those of one position."""
+        start = self._extend(piece)
+        if "".join(word.text for word in piece.words) != piece.text or not piece.text:
+            self._untold += max(len(piece.words), 1)  # reasoning, or text that the server held back or cleaned
+            return
+        for word in piece.words:
+            others = [(-2 - n, logprob, text) for n, (text, logprob) in enumerate(word.alternatives) if text]
+            own = next((token for token, _, text in others if text == word.text), -1)
+            end = start + len(word.text)
+            self.tokens.append(Token(own, word.logprob, start, end, len(self.reasoning), True, others))
+            start = end
+
+    def finish_remote(self, end: RemoteEnd) -> None:
+        self._untold = end.tokens - len(self.tokens)
+        self._note_figures(end)
 
     def _token(self, choice: Choice, piece: Piece, before: int, tokenizer: Tokenizer) -> Token:
         own, shown = tokenizer.token_bytes(choice.token, special=True), (piece.text or piece.reasoning).encode()
@@ -104,6 +154,9 @@ class Writing:
             marker = max((each for each in end_markers if self.text.endswith(each)), key=len, default="")
             if marker and not (self._special and self._special[-1][1] == end):
                 self._special.append((end - len(marker), end))
+        self._note_figures(reply)
+
+    def _note_figures(self, reply: Reply | RemoteEnd) -> None:
         self.note(
             prompt_tokens=reply.prompt_tokens,
             cached_tokens=reply.cached_tokens,
@@ -114,7 +167,7 @@ class Writing:
     def message(self, state: State = "streaming", error: str = "") -> Message:
         thought = self._thought_before + (self._thinking[1] - self._thinking[0] if self._thinking else 0)
         record = dataclasses.replace(
-            self._record, tokens=len(self.tokens), special=[*self._special], thinking_seconds=thought
+            self._record, tokens=len(self.tokens) + self._untold, special=[*self._special], thinking_seconds=thought
         )
         return dataclasses.replace(
             self._message, text=self.text, reasoning=self.reasoning, state=state, error=error, record=record

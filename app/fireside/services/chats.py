@@ -11,6 +11,7 @@ from typing import Any
 from PySide6.QtCore import QObject, Signal
 
 from fireside.core.chats import NEW_CHAT, Chat, Draft, Message, Tree, title_for
+from fireside.core.settings import Model
 from fireside.core.store import Store
 from fireside.core.writing import Opening
 from fireside.services.engine import EngineService
@@ -119,9 +120,9 @@ class ChatService(QObject):
         self.draftEdited.emit()
 
     def _can_reply(self) -> bool:
-        if self.engine.path is None:
+        if self.engine.chosen is None:
             self.modelNeeded.emit()
-        return self.engine.path is not None and not self.busy
+        return self.engine.chosen is not None and not self.busy
 
     def send(self) -> None:
         if not self.draft or not self._can_reply():
@@ -206,11 +207,11 @@ class ChatService(QObject):
         if self.engine.state == "loading" and not self.replies.messages():
             self.engine.unload()
 
-    def retry(self, message: Message, model: Path | None = None) -> None:
+    def retry(self, message: Message, model: Model | None = None) -> None:
         """Another version of a reply, or a reply to a question."""
         if self.busy:
             return
-        if model and model != self.engine.path:
+        if model and model != self.engine.chosen:
             self.engine.load(model)
         if self._can_reply():
             self._answer(message.parent_id if message.role == "assistant" else message.id, self.reply_count)

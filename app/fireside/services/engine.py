@@ -10,8 +10,11 @@ from typing import Any, Literal
 from PySide6.QtCore import QObject, Qt, QThread, Signal
 
 from fireside.core import worker
-from fireside.core.settings import SETTINGS, Settings, engine_arguments
+from fireside.core.remote.endpoints import RemoteModel
+from fireside.core.settings import SETTINGS, Model, Settings, engine_arguments
 from fireside.core.store import Store
+from fireside.core.writing import RemoteEnd, RemotePiece
+from fireside.services.remotes import RemoteService
 from fireside.services.timing import timer
 from fireside_engine import Cancelled, ModelInfo, Piece, default_threads
 
@@ -19,6 +22,7 @@ from fireside_engine import Cancelled, ModelInfo, Piece, default_threads
 DRAWING_SHARE, DRAWING_SHARE_OF_SPARE_CORE = 0.025, 0.08
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.033, 0.15
 RELOAD_DELAY_MS = 700
+Report = worker.Report | RemotePiece | RemoteEnd
 
 
 class EngineService(QObject):
@@ -32,6 +36,9 @@ class EngineService(QObject):
         super().__init__(parent)
         self.settings, self._store = settings, store
         self.path: Path | None = None
+        self.remote: RemoteModel | None = None  # chosen in place of a path
+        self.remotes = RemoteService(self)
+        self.remotes.changed.connect(self._remotes_changed)
         self.state: Literal["unloaded", "loading", "ready", "failed"] = "unloaded"
         self.info: ModelInfo | None = None
         self.model: worker.Loaded | None = None  # present when ready
@@ -42,18 +49,24 @@ class EngineService(QObject):
         self._jobs = itertools.count(1)
         self._load_job = 0
         self.arguments: Mapping[str, Any] = {}
-        self._reports: collections.deque[worker.Report] = collections.deque()
+        self._reports: collections.deque[Report] = collections.deque()
         self._awake = False  # a drain is on its way, so the worker need not ask for one
         self._cpu_at_drain, self._pause = time.thread_time(), SHORTEST_PAUSE
         self._share = DRAWING_SHARE
         self._pacer = timer(self, self._drain)
         self._settled = timer(self, self._apply_settings, RELOAD_DELAY_MS)
         self._woken.connect(self._drain, Qt.ConnectionType.QueuedConnection)
-        self.worker = worker.Worker(self._receive)
+        self.worker = worker.Worker(self.receive)
+
+    @property
+    def chosen(self) -> Model | None:
+        return self.remote or self.path
 
     @property
     def name(self) -> str:
         """Files often name themselves badly, so the name is the library's, less the quantisation."""
+        if self.remote:
+            return self.remote.name
         name = self.names.get(self.path, self.path.stem) if self.path else ""
         ending = self.info.quantisation.lower() if self.info else ""
         return (name[: -len(ending)].rstrip("-._: ") if ending and name.lower().endswith(ending) else "") or name
@@ -62,12 +75,12 @@ class EngineService(QObject):
         return next(self._jobs)
 
     def values(self) -> dict[str, Any]:
-        return self.settings.values(self.path)
+        return self.settings.values(self.chosen)
 
     def set(self, **values: Any) -> None:
         """Change settings. They are saved and applied once the user pauses, or before the next reply."""
         for key, value in values.items():
-            self.settings.set(key, value, self.path)
+            self.settings.set(key, value, self.chosen)
         self.settings_edited()
 
     def settings_edited(self) -> None:
@@ -96,22 +109,34 @@ class EngineService(QObject):
             self.load(self.path)
         self._tune()
 
-    def select(self, path: Path | None) -> None:
+    def select(self, model: Model | None) -> None:
         """Choose a model without loading it."""
-        if path != self.path:
-            self.path, self.info = path, None
-            self._store.remember("model", path and str(path))
-            self.settingsChanged.emit()
-        self._request(None, {})
+        self._change(model, None, {})
 
-    def load(self, path: Path | None, **overrides: Any) -> None:
-        if path is not None:
-            changed = path != self.path
-            self.path, self.info = path, None if changed else self.info
-            self._store.remember("model", str(path))
-            self._request(path, engine_arguments(self.values()) | overrides)
-            if changed:
-                self.settingsChanged.emit()
+    def load(self, model: Model | None, **overrides: Any) -> None:
+        """A remote model needs no loading, and is not contacted."""
+        if isinstance(model, Path):
+            self._change(model, model, engine_arguments(self.settings.values(model)) | overrides)
+        elif model:
+            self.select(model)
+
+    def _change(self, model: Model | None, path: Path | None, arguments: Mapping[str, Any]) -> None:
+        if changed := model != self.chosen:
+            self.path, self.remote = (None, model) if isinstance(model, RemoteModel) else (model, None)
+            self.info = None
+            self._store.remember("model", self.path and str(self.path))
+            self._store.remember("remote model", self.remote and self.remote.key)
+        self._request(path, arguments)
+        if changed:
+            self.settingsChanged.emit()
+
+    def _remotes_changed(self) -> None:
+        if self.remote and (listed := self.remotes.find(self.remote.key)) != self.remote:
+            self.select(listed)
+
+    @property
+    def can_continue(self) -> bool:
+        return not self.remote or self.remote.dialect.continues
 
     def _request(self, path: Path | None, arguments: Mapping[str, Any]) -> None:
         self._load_job, self.arguments = self.new_job(), arguments
@@ -140,10 +165,10 @@ class EngineService(QObject):
         # If this is still set at the next start, the model may be what killed the app.
         self._store.remember("model at work", self.state == "loading" or self._replying)
 
-    def _receive(self, report: worker.Report) -> None:
-        """Runs on the worker's thread. Only pieces wait for the pacer."""
+    def receive(self, report: Report) -> None:
+        """Runs on the worker's thread, or a remote reply's. Only pieces wait for the pacer."""
         self._reports.append(report)
-        if not self._awake or not isinstance(report, Piece | worker.Loading):
+        if not self._awake or not isinstance(report, Piece | RemotePiece | worker.Loading):
             self._awake = True
             self._woken.emit()
 
@@ -160,7 +185,7 @@ class EngineService(QObject):
         if others := [report for report in reports if not self._about_loading(report)]:
             self.reported.emit(others)
 
-    def _about_loading(self, report: worker.Report) -> bool:
+    def _about_loading(self, report: Report) -> bool:
         if not isinstance(report, worker.Loading | worker.Loaded | worker.LoadFailed):
             return False
         if report.job != self._load_job or self.state != "loading":
@@ -181,6 +206,7 @@ class EngineService(QObject):
     def shutdown(self, timeout: float) -> bool:
         """Stop the worker and deliver its last reports. Says whether its thread ended."""
         self.state = "unloaded"
+        self.remotes.background.close(0)
         ended = self.worker.close(timeout)
         self._drain()
         self._pacer.stop()

@@ -61,7 +61,7 @@ class Lane(QObject):
 
 class ModelService(QObject):
     libraryChanged = Signal()  # also once after the first scan, whatever it finds
-    modelChosen = Signal(object)  # Path
+    modelChosen = Signal(object)  # a Path or a RemoteModel
     modelDeleted = Signal(object)  # Path
     modelMoved = Signal(object, object)  # the old Path and the new
     contextChosen = Signal(object, int)  # the user tried this context size in the verdict, then took the model

@@ -6,17 +6,21 @@ import secrets
 import sqlite3
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from PySide6.QtCore import QObject, Signal
 
 from fireside.core import settings, worker
-from fireside.core.chats import Message, State
+from fireside.core.chats import REMOTE, Message, State
+from fireside.core.remote.endpoints import RemoteModel
 from fireside.core.store import Store
-from fireside.core.writing import ALTERNATIVES, Opening, Writing
-from fireside.services.engine import EngineService
+from fireside.core.writing import ALTERNATIVES, Opening, RemoteEnd, RemotePiece, Writing
+from fireside.services.engine import EngineService, Report
 from fireside.services.timing import start_unless_running, timer
 from fireside_engine import Cancelled, ContextOverflow, Failure, Piece, Reading, Reply
+
+if TYPE_CHECKING:
+    from fireside.core.remote.calls import Call
 
 SAVE_EVERY_MS = 700
 
@@ -42,6 +46,7 @@ class _Running:
     order: Order
     writing: Writing
     model: worker.Loaded | None = None  # None while it waits for the model
+    call: "Call | None" = None  # in place of the model, for a remote one
     started: bool = False
     reading: float | None = None  # the fraction of the prompt that is read, until the first token
 
@@ -51,7 +56,8 @@ def readable(history: Sequence[Message]) -> list[Message]:
     return [message for message in history if message.text or message.attachments]
 
 
-def conversation(order: Order, values: Mapping[str, Any], model: worker.Loaded) -> worker.Conversation:
+def _turns(order: Order, values: Mapping[str, Any]) -> tuple[str, list[dict[str, str]]]:
+    """The system prompt and the messages."""
     messages = [{"role": message.role, "content": message.content()} for message in readable(order.history)]
     system = values["system_prompt"]
     if messages and messages[0]["role"] == "system":  # an imported chat brings its own
@@ -59,6 +65,11 @@ def conversation(order: Order, values: Mapping[str, Any], model: worker.Loaded) 
     opening = order.opening
     if opening.given_text:
         messages.append({"role": "assistant", "content": opening.text[: opening.given_text]})
+    return system, messages
+
+
+def conversation(order: Order, values: Mapping[str, Any], model: worker.Loaded) -> worker.Conversation:
+    (system, messages), opening = _turns(order, values), order.opening
     thinking = order.thinking if order.thinking in model.template.thinking_options else None
     begun = [token.id for token in opening.tokens]
     return worker.Conversation(system, messages, order.date, thinking, bool(opening.given_text), begun)
@@ -93,22 +104,25 @@ class ReplyService(QObject):
 
     def start(self, message: Message, order: Order) -> None:
         """`message` is already in the store, as a streaming reply. The model must be loaded or on its way."""
-        self._running[self._engine.new_job()] = _Running(order, Writing(message, order.opening))
+        job = self._engine.new_job()
+        self._running[job] = running = _Running(order, Writing(message, order.opening))
         self._engine.set_replying(True)
         self.busyChanged.emit()
+        if self._engine.remote:  # only here: a reply that waited for a local model must never leave the computer
+            self._call(job, running, self._engine.remote)
         self._dispatch()
 
     def stop(self, message_ids: Sequence[int]) -> None:
         for job, running in list(self._running.items()):
             if running.writing.id in message_ids:
-                self._engine.worker.stop(job)
+                running.call.stop() if running.call else self._engine.worker.stop(job)
                 if not running.started:  # there is nothing to wait for, however long the worker takes to notice
                     self._end(job, "cancelled")
 
     def _dispatch(self) -> None:
         engine = self._engine
         for job, running in list(self._running.items()):
-            if running.model or engine.state == "loading":
+            if running.model or running.call or engine.state == "loading":
                 continue
             if engine.model and running.order.tokens_of not in (None, engine.model.path):
                 self._end(job, "failed", self.tr("The model was changed before this reply began."))
@@ -119,12 +133,38 @@ class ReplyService(QObject):
             else:
                 self._end(job, "cancelled")
 
-    def _submit(self, job: int, running: _Running, model: worker.Loaded) -> None:
-        order, chosen = running.order, self._engine.values()
+    def _values(self, order: Order) -> dict[str, Any]:
+        chosen = self._engine.values()
         values = {setting.key: chosen[setting.key] for setting in settings.MODEL_SETTINGS} | dict(order.values)
-        values["seed"] = (
-            secrets.randbits(32) if values["seed"] is None else (values["seed"] + order.seed_offset) % 2**64
-        )
+        if values["seed"] is not None:
+            values["seed"] = (values["seed"] + order.seed_offset) % 2**64
+        return values
+
+    def _call(self, job: int, running: _Running, model: RemoteModel) -> None:
+        from fireside.core.remote.calls import Call
+
+        order, dialect = running.order, model.dialect
+        if order.tokens_of:
+            return self._end(job, "failed", self.tr("The model was changed before this reply began."))
+        values = {
+            key: value if dialect.honours(key) else settings.SETTINGS[key].default
+            for key, value in self._values(order).items()
+        }
+        running.writing.note(model=model.address, model_name=str(model), device=REMOTE, settings=values)
+        system, messages = _turns(order, values)
+        try:
+            head = [{"role": "system", "content": system}] if system.strip() else []
+            request = dialect.request(model.name, [*head, *messages], values)
+        except ValueError as error:
+            return self._end(job, "failed", str(error))
+        running.call = Call(job, model, self._engine.remotes.keys, request, self._engine.receive)
+        self._save(running.writing, message := running.writing.message())
+        self.changed.emit(message)
+
+    def _submit(self, job: int, running: _Running, model: worker.Loaded) -> None:
+        order, values = running.order, self._values(running.order)
+        if values["seed"] is None:
+            values["seed"] = secrets.randbits(32)
         request = settings.request(values, model.info.sampling, order.prompt, ALTERNATIVES)
         loaded_with = {key: self._engine.arguments[key] for key in ("template", "rope_scaling")}
         running.model = model
@@ -141,15 +181,20 @@ class ReplyService(QObject):
         chat = None if order.prompt else conversation(order, values, model)
         self._engine.worker.send(worker.Generate(job, request, chat))
 
-    def _handle(self, reports: list[worker.Report]) -> None:
+    def _handle(self, reports: list[Report]) -> None:
         touched = set()
         for report in reports:
             job = report.request_id if isinstance(report, Reading | Piece | Reply | Failure) else report.job
             running = self._running.get(job)
-            if running is None or running.model is None:
+            if running is None:
                 continue
             touched.add(job)
-            if isinstance(report, Piece):
+            if isinstance(report, RemotePiece):
+                running.writing.add_remote(report)
+            elif isinstance(report, RemoteEnd):
+                running.writing.finish_remote(report)
+                self._end(job, report.finish)
+            elif isinstance(report, Piece) and running.model:
                 running.reading = None
                 running.writing.add(report, running.model.tokenizer)
             elif isinstance(report, worker.Started):
@@ -158,7 +203,7 @@ class ReplyService(QObject):
                 self._save(running.writing, running.writing.message())
             elif isinstance(report, Reading):
                 running.reading = report.done / max(report.total, 1)
-            elif isinstance(report, Reply):
+            elif isinstance(report, Reply) and running.model:
                 running.writing.finish(report, running.model.template.end_markers)
                 self._end(job, report.finish)
             elif isinstance(report, Failure):
@@ -207,8 +252,10 @@ class ReplyService(QObject):
 
     def shutdown(self) -> None:
         """Save what a worker that did not stop in time has left unfinished, and let go of the store."""
-        for job in list(self._running):
-            self._end(job, "interrupted")
+        for job, running in list(self._running.items()):
+            if running.call:
+                running.call.stop()
+            self._end(job, "cancelled" if running.call else "interrupted")
         self._save_all()
         self._unsaved.clear()
         self._saver.stop()

@@ -54,12 +54,13 @@ class ChatPage(QWidget):
         for signal in (chats.told, files.told):
             signal.connect(lambda text: self.notices.tell("news", text, seconds=10))
         files.refused.connect(self._tell_refusal)
+        self._tell_about_model()
 
     def _welcome(self) -> QWidget:
         page, logo = QWidget(), Label()
         logo.setPixmap(theme.icon("fireside").pixmap(QSize(44, 44), self.devicePixelRatioF()))
         title = Label(self.tr("What shall we talk about?"), "title")
-        promise = Label(self.tr("The model runs on this computer, and your chats stay on it."), "muted", wrap=True)
+        self._promise = promise = Label("", "muted", wrap=True)
         for label in (logo, title, promise):
             label.setAlignment(Qt.AlignmentFlag.AlignCenter)
         page.setLayout(column(None, logo, 4, title, promise, 8, row(None, self._choose, None), None, margins=20))
@@ -111,7 +112,12 @@ class ChatPage(QWidget):
 
     def _tell_about_model(self) -> None:
         engine, values = self._engine, self._engine.values()
-        self._choose.setVisible(engine.path is None)
+        self._choose.setVisible(engine.chosen is None)
+        self._promise.setText(self.tr("The model runs on this computer, and your chats stay on it."))
+        if engine.remote:
+            said = self.tr("This model is remote. What you send leaves this computer for {}.")
+            self._promise.setText(said.format(engine.remote.host))
+            self.notices.dismiss("size")  # its remedy would now send the text away
         self.notices.dismiss("model")
         if engine.state == "failed":
             remedies = [self._other_model(), (self.tr("Try again"), lambda: engine.load(engine.path))]

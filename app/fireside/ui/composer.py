@@ -98,7 +98,8 @@ class Composer(Card):
         self.editor.setPlaceholderText(self.tr("Message {}").format(name) if name else self.tr("Write a message"))
         self.editor.viewport().update()
         options = model.template.thinking_options if model else ()
-        self.think.setVisible(bool(options))
+        self.think.setVisible(bool(options or (self._engine.remote and self._chats.thinking is not None)))
+        self.think.setEnabled(bool(options))
         thinking = self._chats.thinking if self._chats.thinking in options else None
         self.think.setText(self.tr("Think: {}").format(self._thinking_name(thinking)))
         self.count.setText(self.tr("Replies: {}").format(self._chats.reply_count))
@@ -110,6 +111,10 @@ class Composer(Card):
     def _show_usage(self) -> None:
         measured, model = self._meter.measured, self._engine.model
         self.bar.setVisible(bool(measured and model))
+        if remote := self._engine.remote:
+            set_role(self.usage, "warning")
+            self.usage.setText(self.tr("Leaves this computer for {}").format(remote.host))
+            return set_tip(self.usage, self.tr("Send gives the server this whole chat. Nothing goes before that."))
         set_role(self.usage, "error" if self._meter.problem or (measured and not measured.fit) else "small")
         if not measured or not model:
             self.usage.setText(self._meter.problem)

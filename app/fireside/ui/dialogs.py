@@ -7,7 +7,7 @@ from PySide6.QtCore import QCoreApplication, Qt
 from PySide6.QtGui import QColor, QTextCharFormat, QTextCursor
 from PySide6.QtWidgets import QCheckBox, QDialog, QGridLayout, QLineEdit, QPlainTextEdit, QWidget
 
-from fireside.core.chats import Attachment, Message
+from fireside.core.chats import REMOTE, Attachment, Message
 from fireside.core.settings import MODEL_SETTINGS
 from fireside.services.engine import EngineService
 from fireside.ui import theme
@@ -108,14 +108,16 @@ def show_facts(parent: QWidget, title: str, facts: Sequence[tuple[str, str]], *m
 
 def show_record(parent: QWidget, message: Message) -> None:
     if record := message.record:
+        remote = record.device == REMOTE
         facts = [
             (_tr("Model"), record.model_name),
-            (_tr("File"), record.model),
-            (_tr("Made by"), f"Fireside {record.version}, {record.device}"),
+            (_tr("Endpoint") if remote else _tr("File"), record.model),
+            *([] if remote else [(_tr("Made by"), f"Fireside {record.version}, {record.device}")]),
             (_tr("Prompt"), _tr("{:,} tokens, {:,} from the cache").format(record.prompt_tokens, record.cached_tokens)),
         ]
         for setting in MODEL_SETTINGS:
-            if (value := record.settings.get(setting.key)) not in (None, "") and value is not False:
+            value = record.settings.get(setting.key)
+            if value not in (None, "") and value is not False and not (remote and value == setting.default):
                 shown = f"{value:g}" if isinstance(value, float) else _tr("On") if value is True else str(value)
                 facts.append((QCoreApplication.translate("Settings", setting.label), shown))
         show_facts(parent, _tr("How this reply was made"), facts)
@@ -130,6 +132,8 @@ def model_notes(engine: EngineService) -> list[str]:
 
 
 def template_origin(engine: EngineService) -> str:
+    if engine.remote:
+        return _tr("The server's")
     return {
         "file": _tr("From the model file"),
         "override": _tr("Your own"),

@@ -1,16 +1,16 @@
 """The bar above the chat: which model is in use, how far its loading has come, and the panels' switches."""
 
-import functools
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from PySide6.QtCore import QSize, Signal
 from PySide6.QtWidgets import QMenu, QSizePolicy, QWidget
 
 from fireside.core.models import figures
+from fireside.core.settings import Model
 from fireside.services.engine import EngineService
 from fireside.ui import dialogs, theme
-from fireside.ui.widgets import Button, Card, ElidedLabel, Label, ProgressBar, add_choice, row, set_role, show_menu
+from fireside.ui.model_menu import add_models
+from fireside.ui.widgets import Button, Card, ElidedLabel, Label, ProgressBar, row, set_role, show_menu
 
 
 class _Switcher(Button):
@@ -28,7 +28,7 @@ class Header(QWidget):
     modelChosen = Signal(object)
     modelsAsked = Signal()
 
-    def __init__(self, engine: EngineService, models: Callable[[], Sequence[tuple[str, Path]]]) -> None:
+    def __init__(self, engine: EngineService, models: Callable[[], Sequence[tuple[str, Model]]]) -> None:
         super().__init__()
         self._engine, self._models = engine, models
         self.dot, self.name, self.details, arrow = (
@@ -57,7 +57,10 @@ class Header(QWidget):
     def refresh(self) -> None:
         engine, info = self._engine, self._engine.info
         self.name.setText(engine.name or self.tr("Choose a model"))
-        if engine.model and info:
+        set_role(self.details, "warning" if engine.remote else "small")
+        if engine.remote:
+            details = self.tr("Remote · {}").format(engine.remote.host)
+        elif engine.model and info:
             details = f"{info.quantisation} · {figures.size(info.file_bytes)} · {engine.model.device.upper()}"
         else:
             states = {"loading": engine.progress[0], "failed": self.tr("Could not be loaded")}
@@ -65,7 +68,8 @@ class Header(QWidget):
         self.details.setText(details)
         self.switcher.setAccessibleDescription(f"{self.name.text()}, {details}")
         self.switcher.updateGeometry()
-        set_role(self.dot, {"ready": "on", "loading": "busy", "failed": "broken"}.get(engine.state, "off"))
+        lights = {"ready": "on", "loading": "busy", "failed": "broken"}
+        set_role(self.dot, "remote" if engine.remote else lights.get(engine.state, "off"))
         self.progress.set_fraction(engine.progress[1])
         self.progress.setVisible(engine.state == "loading")
         self.stop.setVisible(engine.state == "loading")
@@ -75,8 +79,7 @@ class Header(QWidget):
 
     def _show_menu(self) -> None:
         engine, menu = self._engine, QMenu(self)
-        for name, path in self._models():
-            add_choice(menu, name, path == engine.path, functools.partial(self.modelChosen.emit, path))
+        add_models(menu, self._models(), engine.chosen, self.modelChosen.emit)
         menu.addSeparator()
         menu.addAction(self.tr("Get more models…"), self.modelsAsked.emit)
         if engine.info:

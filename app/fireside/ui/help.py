@@ -49,7 +49,7 @@ def show_about(parent: QWidget) -> None:
     buttons = [Button(_tr("Open data folder"), "", lambda: _open(home()))]
     if bundle := getattr(sys, "_MEIPASS", None):  # the packaged app's own folder
         buttons.append(Button(_tr("Show licences"), "", lambda: _open(Path(bundle, "licences"))))
-    privacy = Label(_tr("Models run on this computer, and your chats never leave it."), "muted", wrap=True)
+    privacy = Label(_tr("Your chats stay on this computer, unless you send one to a remote model."), "muted", wrap=True)
     dialogs.show_facts(parent, _tr("About Fireside"), facts, privacy, row(*buttons, None))
 
 

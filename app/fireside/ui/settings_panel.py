@@ -20,6 +20,7 @@ from fireside_engine import Sampling, default_threads, plan_memory
 
 WIDTH = 292
 _ALWAYS_EXPLAINED = ("batch_size", "penalty_window")
+_UNSET = {"seed": "Random", "max_tokens": "None"}
 _OFF = {"repeat_penalty": 1, "top_p": 1, "top_k": 0, "min_p": 0}
 
 
@@ -183,8 +184,6 @@ class SettingsPanel(Card):
         title = row(Label(_tr("Settings"), "heading"), None, self.preset, margins=(20, 17, 14, 12))
         self.setLayout(column(title, scroller, spacing=0))
         self.setFixedWidth(WIDTH)
-        self.numbers["seed"].field.setPlaceholderText(_tr("Random"))
-        self.numbers["max_tokens"].field.setPlaceholderText(_tr("None"))
         self.numbers["context_size"].previewed.connect(self._explain_context)
         engine.changed.connect(self._model_changed)
         engine.settingsChanged.connect(self.refresh)
@@ -236,8 +235,8 @@ class SettingsPanel(Card):
         self._engine.set(context_size=size, rope_scaling=kind)
 
     def _set_separate(self, separate: bool) -> None:
-        if self._engine.path:
-            self._settings.set_separate(self._engine.path, separate)
+        if self._engine.chosen:
+            self._settings.set_separate(self._engine.chosen, separate)
             self._engine.settings_edited()
 
     def _model_changed(self) -> None:
@@ -250,11 +249,19 @@ class SettingsPanel(Card):
         context = self._wanted_context or values["context_size"] or planned
         shown = values | vars(sampling(values, info.sampling if info else Sampling()))
         shown |= {"context_size": context, "threads": values["threads"] or default_threads()}
+        remote = engine.remote
         for key, control in self.numbers.items():
             own = values[key] != SETTINGS[key].default or (key == "context_size" and bool(self._wanted_context))
-            control.show_value(shown[key], own, _stops(key, info.trained_context if info else 8192))
+            honoured = not remote or remote.dialect.honours(key)
+            value = shown[key] if not remote else values[key] if honoured else None
+            control.show_value(value, own and honoured, _stops(key, info.trained_context if info else 8192))
+            control.setEnabled(honoured)
+            control.field.setPlaceholderText(_tr("Server's") if remote else _tr(_UNSET.get(key, "")))
+            if not honoured:
+                control.explain(_tr("Fireside cannot set this on this server"))
         for key, switch in self.switches.items():
             switch.setChecked(values[key])
+            switch.setEnabled(not remote)
         if self.system_prompt.text() != values["system_prompt"]:
             self.system_prompt.setPlainText(values["system_prompt"])
         self.numbers["context_size"].setEnabled(info is not None)
@@ -268,14 +275,17 @@ class SettingsPanel(Card):
             set_role(button, "link" if self._wanted_context else "quiet")
         self.template.setEnabled(engine.path is not None)
         self.template_origin.setText(dialogs.template_origin(engine))
-        self.separate.setEnabled(engine.path is not None)
-        self.separate.setChecked(bool(engine.path and self._settings.is_separate(engine.path)))
-        names = [name for name in (*self._settings.presets(), None) if self._settings.matches_preset(name, engine.path)]
+        settings, model = self._settings, engine.chosen
+        self.separate.setEnabled(model is not None)
+        self.separate.setChecked(bool(model and settings.is_separate(model)))
+        names = [name for name in (*settings.presets(), None) if settings.matches_preset(name, model)]
         name = (names[0] or _tr("Model default")) if names else _tr("Custom")
         self.preset.setText(_tr("Preset: {}").format(name if len(name) <= 16 else name[:15] + "…"))
 
     def _explain_context(self, size: int | None) -> None:
         control, engine = self.numbers["context_size"], self._engine
+        if engine.remote:
+            return None
         if not engine.info or not size:
             return control.explain("" if engine.info else _tr("Depends on the model"))
         plan = plan_memory(engine.info, size, engine.values()["batch_size"])
@@ -285,7 +295,7 @@ class SettingsPanel(Card):
         control.explain(said, "error" if not plan.fits else "warning" if size == self._wanted_context else "small")
 
     def _show_presets(self) -> None:
-        settings, path, menu = self._settings, self._engine.path, QMenu(self)
+        settings, path, menu = self._settings, self._engine.chosen, QMenu(self)
 
         def then(change: Callable[..., object], *arguments: object) -> None:
             change(*arguments)

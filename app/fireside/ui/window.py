@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from PySide6.QtCore import QByteArray, QSize, QStandardPaths, Qt
+from PySide6.QtCore import QByteArray, QSize, QStandardPaths, Qt, QTimer
 from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent, QGuiApplication, QResizeEvent
 from PySide6.QtWidgets import QFileDialog, QMainWindow, QStackedWidget, QWidget
 
 from fireside.core.chats import NEW_CHAT
-from fireside.core.settings import Settings
+from fireside.core.settings import Model, Settings
 from fireside.core.store import Store, is_damage
 from fireside.core.worker import describe
 from fireside.services.chats import ChatService
@@ -29,6 +29,7 @@ from fireside.ui.transcript.message import Surroundings
 from fireside.ui.widgets import row
 
 NARROWEST_CHAT = 500
+WARM_UP_MS = 300
 
 
 class Window(QMainWindow):
@@ -96,6 +97,8 @@ class Window(QMainWindow):
                 self.page.notices.tell(topic, problem, problem=True)
         if model:
             self.use_model(model)
+        elif remote := engine.remotes.find(self._store.recall("remote model")):
+            engine.select(remote)
         elif last and crashed:
             engine.select(Path(last))
             said = self.tr("Fireside closed unexpectedly while {} was at work, so it was not loaded again.")
@@ -104,6 +107,7 @@ class Window(QMainWindow):
             engine.load(Path(last))
         elif not self.chats.chat.id:
             self.show_models()
+        QTimer.singleShot(WARM_UP_MS, self, self.page.transcript.warm_up)
 
     def raise_with(self, model: Path | None) -> None:
         self.setWindowState(self.windowState() & ~Qt.WindowState.WindowMinimized)
@@ -112,13 +116,16 @@ class Window(QMainWindow):
         if model:
             self.use_model(model)
 
-    def _usable_models(self) -> list[tuple[str, Path]]:
+    def _local_models(self) -> list[tuple[str, Path]]:
         return [(entry.name, entry.path.absolute()) for entry in self.models.entries() if entry.info]
 
-    def use_model(self, path: Path) -> None:
-        path = path.absolute()
-        if path != self.engine.path or self.engine.state in ("unloaded", "failed"):
-            self.engine.load(path)
+    def _usable_models(self) -> list[tuple[str, Model]]:
+        return [*self._local_models(), *((str(model), model) for model in self.engine.remotes.models)]
+
+    def use_model(self, model: Model) -> None:
+        model = model.absolute() if isinstance(model, Path) else model
+        if model != self.engine.chosen or self.engine.state in ("unloaded", "failed"):
+            self.engine.load(model)
         self.show_chat()
 
     def _model_changed(self) -> None:
@@ -129,7 +136,7 @@ class Window(QMainWindow):
 
     def _library_changed(self) -> None:
         first = not self._listed
-        self._listed, self.engine.names = True, {path: name for name, path in self._usable_models()}
+        self._listed, self.engine.names = True, {path: name for name, path in self._local_models()}
         self.page.header.refresh()
         if first:
             self._model_changed()
@@ -162,7 +169,7 @@ class Window(QMainWindow):
         if self.picker is None:
             from fireside.ui.models.picker import ModelPicker
 
-            self.picker = picker = ModelPicker(self.models, self)
+            self.picker = picker = ModelPicker(self.models, self.engine.remotes, self)
             picker.closed.connect(self.show_chat)
             self._pages.addWidget(picker)
         self._pages.setCurrentWidget(self.picker)

@@ -38,7 +38,7 @@ def launch(qtbot, until, server):
         if not speed:
             service.estimate_speed = lambda *_: None
         until(lambda: service.scanned)
-        picker = ModelPicker(service)
+        picker = ModelPicker(service, RemoteService(service))
         picker.service, picker.chosen, picker.tray = service, [], DownloadTray(service)
         service.modelChosen.connect(picker.chosen.append)
         qtbot.addWidget(picker)

@@ -1,4 +1,4 @@
-"""The Models page: Discover and My models, over the queue of downloads."""
+"""The Models page: Discover, My models and Remote, over the queue of downloads."""
 
 from pathlib import Path
 
@@ -9,27 +9,31 @@ from PySide6.QtWidgets import QButtonGroup, QFileDialog, QStackedWidget, QWidget
 from fireside.core.models.orders import Order
 from fireside.core.models.places import found_at
 from fireside.services.models import ModelService
+from fireside.services.remotes import RemoteService
 from fireside.ui.editor import take_files
 from fireside.ui.models.discover import DiscoverView
 from fireside.ui.models.mine import MyModelsView
 from fireside.ui.models.parts import PICKER_WIDTH, centred, holding, prose
 from fireside.ui.models.queue import QueuePanel
+from fireside.ui.models.remote import RemoteView
 from fireside.ui.widgets import Button, Card, column, row, rule
 
 
 class ModelPicker(Card):
     closed = Signal()
 
-    def __init__(self, service: ModelService, parent: QWidget | None = None) -> None:
+    def __init__(self, service: ModelService, remotes: RemoteService, parent: QWidget | None = None) -> None:
         super().__init__("page", parent)
         self._service = service
         self._opened = False
         self.discover = DiscoverView(service, self.open_file, lambda: self.show_view(self.mine))
         self.mine = MyModelsView(service, self.open_file, lambda: self.show_view(self.discover))
+        self.remote = RemoteView(remotes, service.modelChosen.emit)
         self.queue = QueuePanel(service)
         self._views, self.tabs = QStackedWidget(), QButtonGroup(self)
         self._add_view("Discover", self.discover)
         self._add_view("My models", self.mine)
+        self._add_view("Remote", self.remote)
         header = holding(
             row(
                 *self.tabs.buttons(),

@@ -12,9 +12,10 @@ from fireside.ui.widgets import Button, Card, ElidedLabel, Label, ProgressBar, c
 
 
 class AlternativesCard(Card):
-    def __init__(self, parent: QWidget, token: Token, word: str, choose: Callable[[int], object]) -> None:
+    def __init__(self, parent: QWidget, token: Token, word: str, choose: Callable[[int], object] | None) -> None:
         super().__init__("popup", parent)
-        title = Label(self.tr("Continue from another word"), "small")
+        said = self.tr("Continue from another word") if choose else self.tr("This server cannot continue a reply")
+        title = Label(said, "small")
         rows = column(row(title, margins=(8, 2, 8, 4)), spacing=0, margins=6)
         self.buttons: list[Button] = []
         listed = list(token.alternatives)
@@ -29,11 +30,11 @@ class AlternativesCard(Card):
             bar = ProgressBar(self.tr("Probability"))
             bar.setFixedWidth(70)
             bar.set_fraction(chance)
-            button = Button("", "option", functools.partial(choose, number))
+            button = Button("", "option", choose and functools.partial(choose, number))
             button.setAccessibleName(f"{shown}, {percent.text()}")
             label = ElidedLabel(shown, "current" if other == token.id else "")
             button.setLayout(row(label, None, bar, percent, margins=(8, 0, 8, 0)))
-            button.setEnabled(other != token.id)
+            button.setEnabled(choose is not None and other != token.id)
             rows.addWidget(button)
             self.buttons.append(button)
         self.setLayout(rows)

@@ -11,11 +11,13 @@ from PySide6.QtCore import QEvent, QPoint, Qt, Signal
 from PySide6.QtGui import QEnterEvent, QFontMetrics
 from PySide6.QtWidgets import QGridLayout, QMenu, QWidget
 
-from fireside.core.chats import Message, Token
+from fireside.core.chats import REMOTE, Message, Token
+from fireside.core.settings import Model
 from fireside.services.chats import ChatService
 from fireside.services.supplies import SupplyService
 from fireside.ui import dialogs, theme
 from fireside.ui.editor import Editor
+from fireside.ui.model_menu import add_models
 from fireside.ui.transcript.text import TextView
 from fireside.ui.widgets import (
     Button,
@@ -25,7 +27,6 @@ from fireside.ui.widgets import (
     Label,
     ProgressBar,
     column,
-    literal,
     row,
     set_role,
     set_tip,
@@ -43,7 +44,7 @@ class Surroundings:
 
     chats: ChatService
     supplies: SupplyService
-    models: Callable[[], Sequence[tuple[str, Path]]]
+    models: Callable[[], Sequence[tuple[str, Model]]]
     size: int
     show_doubt: bool
     edits: dict[int, str] = dataclasses.field(default_factory=dict)  # open ones by message; they outlive their views
@@ -72,6 +73,10 @@ class MessageView(QWidget):
     def set_busy(self, busy: bool) -> None:
         for button in self._idle_only:
             button.setEnabled(not busy)
+        if resume := self.buttons.get("continue"):
+            able = self.chats.engine.can_continue
+            resume.setEnabled(able and not busy)
+            set_tip(resume, "" if able else self.tr("This server cannot continue a reply"))
 
     def _pager(self) -> list[QWidget]:
         versions = self.chats.tree.siblings(self.message)
@@ -243,7 +248,9 @@ class ReplyView(MessageView):
     def _show_progress(self) -> None:
         engine, record, now = self.chats.engine, self.message.record, time.monotonic()
         fraction = self.chats.replies.reading(self.message.id)
-        if engine.state == "loading":
+        if record and record.device == REMOTE and not record.tokens:
+            said = self.tr("Waiting for {}").format(record.model_name)
+        elif engine.state == "loading" and not (record and record.model):
             said, fraction = engine.progress
         elif fraction is not None or not record or record.tokens == record.given_tokens:
             said, fraction = self.tr("Reading the chat"), fraction or 0.0
@@ -270,6 +277,8 @@ class ReplyView(MessageView):
         if message.state == "length" and record and record.settings:
             if record.tokens - record.given_tokens == record.settings["max_tokens"]:
                 return self.tr("The reply reached its limit of {:,} tokens.").format(record.settings["max_tokens"])
+            if record.device == REMOTE:
+                return self.tr("The reply reached the server's limit, or filled its context.")
             return self.tr("The reply filled the context of {:,} tokens.").format(record.settings["context_size"])
         return {
             "cancelled": self.tr("Stopped."),
@@ -287,6 +296,8 @@ class ReplyView(MessageView):
         if record and record.tokens:
             self.figures.setText(self._figures(record.tokens, record.tokens_per_second, record.first_token_seconds))
             set_tip(self.figures, record.model_name)
+            if record.device == REMOTE:
+                self.figures.setText(self.tr("Remote · {}").format(self.figures.text()))
         controls = [self._copy_button()]
         if not message.rival:
             controls.append(self._button("edit", self.tr("Edit"), self.edit))
@@ -301,16 +312,16 @@ class ReplyView(MessageView):
         )
         self.outer.addWidget(footer)
         self._read_only = (self.body, footer)
+        self.set_busy(chats.busy)
         if self.around.show_doubt:
             self.body.set_tints(_doubts(message.text, chats.store.tokens(message.id)))
 
     def _show_more(self) -> None:
         message, chats, menu = self.message, self.chats, QMenu(self)
         others = menu.addMenu(self.tr("Retry with"))
-        for name, path in self.around.models():
-            others.addAction(literal(name), functools.partial(chats.retry, message, path))
+        add_models(others, self.around.models(), chats.engine.chosen, functools.partial(chats.retry, message))
         others.setEnabled(not chats.busy and not others.isEmpty())
-        library = [path for _, path in self.around.models()]
+        library = [path for _, path in self.around.models() if isinstance(path, Path)]
         if prompt := chats.store.prompt(message.id):
             menu.addAction(self.tr("Replay exactly"), lambda: chats.replay(message, library)).setEnabled(not chats.busy)
             menu.addAction(

@@ -14,6 +14,7 @@ from fireside.services.timing import timer
 from fireside.ui.transcript.alternatives import AlternativesCard
 from fireside.ui.transcript.message import OVERHANG, MessageView, QuestionView, ReplyView, RivalsView, Surroundings
 from fireside.ui.transcript.selection import Selection
+from fireside.ui.transcript.text import TextView
 from fireside.ui.widgets import Button, Label, column, row, rule, set_role
 
 MOST_LIVE = 60
@@ -80,6 +81,14 @@ class Transcript(QScrollArea):
     def views(self) -> Iterator[MessageView]:
         for _, widget in self._rows:
             yield from _views_of(widget)
+
+    def warm_up(self) -> None:
+        """The first message that is drawn loads fonts, a parser and a lexer. This spares the user that wait."""
+        if not self._rows and self.window().isVisible():
+            sample = TextView(self.around.supplies, self.around.size, "")
+            sample.set_source("# a\n\n**a** *a* `a`\n\n- a\n\n```python\na\n```")
+            sample.grab()
+            sample.deleteLater()
 
     def restyle(self, size: int, show_doubt: bool) -> None:
         """Build the rows again, in the current theme, around the place that is being read."""
@@ -290,9 +299,9 @@ class Transcript(QScrollArea):
     def _open_card(self, view: ReplyView, index: int, token: Token, point: QPoint) -> None:
         message = view.message
         word = message.text[token.start : token.end]
-        self._marked = view
+        self._marked, swap = view, functools.partial(self._chats.swap_token, message, index)
         self.card = card = AlternativesCard(
-            self.viewport(), token, word, lambda n: self._chats.swap_token(message, index, n)
+            self.viewport(), token, word, swap if self._chats.engine.can_continue else None
         )
         card.adjustSize()
         place, room = self.viewport().mapFromGlobal(point), self.viewport().rect()

@@ -1,0 +1,105 @@
+"""The endpoints that the user added, and the models that each had when it was last asked. No key is kept here."""
+
+import dataclasses
+import ipaddress
+import json
+import re
+from urllib.parse import urlsplit
+
+from fireside.core.language import tr
+from fireside.core.paths import home, set_aside, write_atomically
+from fireside.core.remote.dialects import DIALECTS, STANDARD, Dialect
+
+FORMAT = 1
+
+
+class RemoteError(ValueError):
+    """A sentence for the user. It never holds a key."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RemoteModel:
+    address: str
+    name: str
+    owner: str = ""  # as the listing gives it; the servers that we know put their own name there
+    keyed: bool = False  # whether requests carry a key
+
+    @property
+    def host(self) -> str:
+        return urlsplit(self.address).netloc
+
+    @property
+    def dialect(self) -> Dialect:
+        return DIALECTS.get(self.owner, STANDARD)
+
+    @property
+    def key(self) -> str:
+        """What its settings are kept under."""
+        return f"{self.address}#{self.name}"
+
+    def __str__(self) -> str:
+        return tr("{} on {}").format(self.name, self.host)
+
+
+def clean_address(typed: str) -> str:
+    """The base of the API, from a host or any of its usual addresses. A refusal does not repeat it: it may hold a key."""
+    text = typed.strip().strip("\"'<>")
+    try:
+        parts = urlsplit(text if "://" in text else f"//{text}")
+        sound = parts.hostname and parts.port != 0 and parts.scheme in ("", "http", "https")
+    except ValueError:
+        sound = False
+    if not sound or not text.isprintable() or " " in text:
+        raise RemoteError(tr("That is not a web address. Give one like http://192.168.1.20:8080/v1."))
+    if "@" in parts.netloc or parts.query:
+        raise RemoteError(tr("The address cannot hold a password or a query. A key goes in the key's field."))
+    host = parts.hostname or ""
+    nearby = parts.port not in (None, 443) or "." not in host or is_loopback(host)
+    path = re.sub(r"/(chat/completions|completions|models)$", "", parts.path.rstrip("/"))
+    return f"{parts.scheme or ('http' if nearby else 'https')}://{parts.netloc.lower()}{path or '/v1'}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def is_exposed(address: str) -> bool:
+    """Whether others on the network could read what is sent."""
+    parts = urlsplit(address)
+    return parts.scheme == "http" and not is_loopback(parts.hostname or "")
+
+
+class Endpoints:
+    """`problem` says why the file is not in use, if so."""
+
+    def __init__(self) -> None:
+        self._path = home() / "remotes.json"
+        self.models: list[RemoteModel] = []
+        self.problem: str | None = None
+        self._writable = True
+        try:
+            saved = json.loads(self._path.read_bytes())
+            if saved["format"] > FORMAT:
+                self._writable = False
+                self.problem = tr("{} is from a newer Fireside, and is left untouched.").format(self._path)
+            else:
+                self.models = list(map(_model, saved["models"]))
+        except FileNotFoundError:
+            pass
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            self.problem = tr("The list of endpoints was damaged, and was moved to {}.").format(set_aside(self._path))
+
+    def replace(self, address: str, models: list[RemoteModel]) -> None:
+        """With no models, the endpoint is removed."""
+        if not self._writable:
+            raise RemoteError(self.problem)
+        kept = sorted([each for each in self.models if each.address != address] + models, key=lambda each: each.address)
+        write_atomically(self._path, json.dumps({"format": FORMAT, "models": kept}, default=vars, indent=2) + "\n")
+        self.models = kept
+
+
+def _model(saved: dict) -> RemoteModel:
+    return RemoteModel(clean_address(saved["address"]), str(saved["name"]), str(saved["owner"]), bool(saved["keyed"]))
