@@ -11,6 +11,7 @@ from fireside.core.models import transfer
 from fireside.core.models.orders import Order
 from fireside.core.settings import Settings
 from fireside.services import models
+from fireside.services.remotes import RemoteService
 from fireside.ui import theme
 from fireside.ui.models.picker import ModelPicker
 from fireside.ui.models.tray import DownloadTray
