@@ -34,10 +34,10 @@ def _entry(kernel: Kernel) -> tuple[Callable[..., None], int]:
     def of_the_plan(arguments: int, item: int, scratch: int) -> None:
         body(arguments, item, scratch)
 
-    def helper(a: int, b: int, c: int, d: int, e: int, f: int, g: int) -> None:
-        body(a, b, c, d, e, f, g)
+    def helper(a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int) -> None:
+        body(a, b, c, d, e, f, g, h)
 
-    return (helper, 7) if declared.is_helper else (of_the_plan, 3)
+    return (helper, 8) if declared.is_helper else (of_the_plan, 3)
 
 
 def compile_kernel(kernel: Kernel, target: Target) -> binding.ModuleRef:

@@ -6,6 +6,9 @@ the same four activations as every other lane, so a product needs no horizontal 
     float16 factor[16] | float16 offset[16] | words of scales | words of grid entries | words of codes
 
 where a word is int32[16]. Each field keeps the number of bits that it has in the file.
+
+Rows 0 to 7 of every panel lie in one stripe of memory and rows 8 to 15 in another, because a core reads two streams at
+once about a tenth faster than one. Offsets here count as if the stripes were one.
 """
 
 from dataclasses import dataclass

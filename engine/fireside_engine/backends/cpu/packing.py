@@ -20,7 +20,7 @@ CHUNK_BYTES = 4 << 20  # of the file, read and repacked at a time: loading never
 
 @dataclass(frozen=True)
 class Panels:
-    """Where a matrix is. As a kernel's argument, it is the address of its first panel."""
+    """Where a matrix is, counted as if the arena's two stripes were one. Kernels take it as Stripes."""
 
     store: "WeightStore"
     weight: Weight
@@ -36,8 +36,8 @@ class Panels:
     def blocks(self) -> int:
         return self.weight.columns // layout_of(self.weight.type).columns
 
-    def __int__(self) -> int:
-        return address(self.store.arena) + self.start
+    def addresses(self, panel: int = 0) -> list[int]:
+        return [address(stripe) + (self.start + panel * self.stride) // 2 for stripe in self.store.arena]
 
 
 class WeightStore:
@@ -53,14 +53,15 @@ class WeightStore:
         for index, weight in enumerate(new):
             self._placed[weight] = Panels(self, weight, self._size + sum(sizes[:index]), sum(sizes))
         if new:
-            self._size += round_up(sum(sizes) * new[0].experts * self._placed[new[0]].count, 64)
+            self._size += round_up(sum(sizes) * new[0].experts * self._placed[new[0]].count, 128)
         return [self._placed[weight] for weight in weights]
 
     def kernels(self) -> list[Kernel]:
         return [repack.kernel(kind=weight.type) for weight in self._placed]
 
     def load(self, files: ModelFiles, library: Library, threads: int, loaded: Callable[[float], None]) -> None:
-        self.arena = allocate(self._size, np.uint8)
+        stripe = round_up(self._size // 2, 4096) + 2048  # so that the two do not meet in the same sets of the cache
+        self.arena = allocate(2 * stripe, np.uint8).reshape(2, stripe)
         chunks, own = list(self._chunks()), local()
 
         def load_chunk(chunk: tuple[Panels, int, int]) -> None:
@@ -73,9 +74,9 @@ class WeightStore:
                 own.data = allocate(max(size, CHUNK_BYTES) + UNPACK_SCRATCH, np.uint8)
             files.read_into(own.data[:size], weight.name, lowest)
             starts -= lowest
-            target, source = int(panels) + first * panels.stride, address(own.data)
-            pack = library.function(repack.kernel(kind=weight.type), 7)
-            pack(target, panels.stride, count, source, address(starts), panels.blocks, source + size)
+            source = address(own.data)
+            pack = library.function(repack.kernel(kind=weight.type), 8)
+            pack(*panels.addresses(first), panels.stride, count, source, address(starts), panels.blocks, source + size)
 
         with ThreadPoolExecutor(threads, "fireside loading") as pool:
             try:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from fireside_engine.backends.cpu.kernels import Call, Kernel
 from fireside_engine.backends.cpu.library import Library
 from fireside_engine.backends.cpu.memory import address, allocate, round_up
+from fireside_engine.backends.cpu.packing import Panels
 from fireside_engine.ops import Op
 
 Counter = NDArray[np.int64]  # its first number is read when its phase begins
@@ -74,18 +75,17 @@ def _buffers(*values: Any) -> list[Buffer]:
 
 
 class Program:
-    """A routine's words are the number of phases, then where each phase's strands begin and the last one's end.
+    """A routine's words are the number of phases, then where each phase's strands begin and end.
 
     A strand is four words: the address of its counter, its multiplier, and where its links begin and end. A link is
-    two: the addresses of a kernel and of its arguments.
+    two: the address of a kernel, and where its arguments are. A phase has all these side by side, since the weights
+    push them out of the cache at every step.
     """
 
     def __init__(self, routines: Iterable[Routine], library: Library) -> None:
         self._library = library
-        self.phases = {routine: _schedule(routine.tasks) for routine in routines}
+        self.phases = {routine: _schedule(routine.tasks) for routine in routines}  # keeps alive what words point to
         self.arena = allocate(max(_place(phases, routine) for routine, phases in self.phases.items()), np.uint8)
-        tasks = [task for routine in self.phases for task in routine.tasks]  # they keep alive what the words point to
-        self._arguments = {task: np.array(list(self._encode(task.call.arguments)), np.int64) for task in tasks}
         self.starts: dict[Routine, int] = {}  # among the words
         words: list[int] = []
         for routine, phases in self.phases.items():
@@ -94,16 +94,19 @@ class Program:
         self.words = np.array(words, np.int64)
 
     def _words(self, phases: list[list[list[Task]]]) -> list[int]:
-        strands = [strand for phase in phases for strand in phase]
-        starts = np.cumsum([len(phases) + 2, *(4 * len(phase) for phase in phases)]).tolist()
-        words = [len(phases), *starts]
-        links: list[int] = []
-        for strand in strands:
-            first = starts[-1] + len(links)
-            words += [address(strand[0].counter), strand[0].multiplier, first, first + 2 * len(strand)]
-            for task in strand:
-                links += [self._library.address(task.call.kernel), address(self._arguments[task])]
-        return words + links
+        words, rest, start = [len(phases)], list[int](), 1 + 2 * len(phases)
+        for phase in phases:
+            first = start + len(rest)
+            words += [first, first + 4 * len(phase)]
+            at, links, arguments = first + 4 * len(phase), list[int](), list[int]()
+            links_end = at + 2 * sum(map(len, phase))
+            for strand in phase:
+                rest += [address(strand[0].counter), strand[0].multiplier, at, at := at + 2 * len(strand)]
+                for task in strand:
+                    links += [self._library.address(task.call.kernel), links_end + len(arguments)]
+                    arguments += self._encode(task.call.arguments)
+            rest += links + arguments
+        return words + rest
 
     def rows(self, view: View, count: int, width: int) -> NDArray[np.float32]:
         start = view.buffer.start + 4 * view.first
@@ -118,6 +121,8 @@ class Program:
                 yield from (address(self.arena) + value.buffer.start + 4 * value.first, value.stride)
             case Buffer():
                 yield address(self.arena) + value.start
+            case Panels():
+                yield from value.addresses()
             case Kernel():
                 yield self._library.address(value)
             case np.ndarray():

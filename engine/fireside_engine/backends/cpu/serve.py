@@ -82,11 +82,11 @@ def fields(team: int, member: int) -> int:
 def run_items(program: int, phase: int, start: int, stop: int, scratch: int) -> int:
     """Run these items of a phase, and return how many it has. See Program for the tables."""
     first = 0
-    for strand in range(read(program, 1 + phase), read(program, 2 + phase), 4):
+    for strand in range(read(program, 1 + 2 * phase), read(program, 2 + 2 * phase), 4):
         count = read(read(program, strand), 0) * read(program, strand + 1)
         for item in range(max(start - first, 0), min(stop - first, count)):
             for link in range(read(program, strand + 2), read(program, strand + 3), 2):
-                call(read(program, link), read(program, link + 1), item, scratch)
+                call(read(program, link), program + 8 * read(program, link + 1), item, scratch)
         first += count
     return first
 

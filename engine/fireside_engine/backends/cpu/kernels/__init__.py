@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
-from fireside_engine.backends.cpu.simd import Pointer, Value, f32, i8, i32, i64
+from fireside_engine.backends.cpu.simd import Element, Pointer, Value, f32, i8, i32, i64
 
 Real = Annotated[Value, f32]  # a plain Value is an int64
 Floats = Annotated[Pointer, f32]
@@ -35,6 +35,38 @@ class Rows:
 
     def __getitem__(self, row: Value) -> Pointer:
         return self.start + row * self.stride
+
+
+class Stripes:
+    """A place in packed weights, whose vectors have their low lanes in one stripe and their high lanes in the other.
+
+    It takes two arguments, the addresses in both. `+` counts elements as if the stripes were one.
+    """
+
+    def __init__(self, low: Pointer, high: Pointer) -> None:
+        self.halves = low, high
+
+    def __add__(self, count: int | Value) -> "Stripes":
+        return Stripes(*(half + count // 2 for half in self.halves))
+
+    def view(self, element: Element) -> "Stripes":
+        return Stripes(*(half.view(element) for half in self.halves))
+
+    def load(self, lanes: int) -> Value:
+        low, high = (half.load(lanes // 2) for half in self.halves)
+        return low.pick(range(lanes), high)
+
+    def store(self, value: Value) -> None:
+        for half, part in zip(self.halves, value.split(value.lanes // 2), strict=True):
+            half.store(part)
+
+    def prefetch(self) -> None:
+        for half in self.halves:
+            half.prefetch()
+
+    def element(self, index: int, lanes: int) -> Value:
+        """One lane of the vector here."""
+        return self.halves[index // (lanes // 2)][index % (lanes // 2)]
 
 
 @dataclass(frozen=True)
@@ -77,9 +109,8 @@ class Declared:
     def stage(self, words: list[Value], constants: dict[str, Any]) -> None:
         """Emit the body. `words` are the machine code's own parameters, all as int64."""
         if self.is_helper:
-            self.function(
-                *(_take(kind, iter([word])) for kind, word in zip(self.kinds, words, strict=True)), **constants
-            )
+            given = iter(words)
+            self.function(*(_take(kind, given) for kind in self.kinds), **constants)
             return
         arguments = Pointer(words[0].raw, i64)
         stream = (arguments[index] for index in itertools.count())
@@ -94,6 +125,8 @@ def _take(kind: Any, words: Iterator[Value]) -> Any:
         return next(words).to(i32).view(f32)
     if kind is Rows:
         return Rows(Pointer(next(words).raw, f32), next(words))
+    if kind is Stripes:
+        return Stripes(Pointer(next(words).raw, i8), Pointer(next(words).raw, i8))
     if hasattr(kind, "_fields"):  # a named tuple of any of these
         return kind(*(_take(field, words) for field in kind.__annotations__.values()))
     return Pointer(next(words).raw, kind.__metadata__[0])

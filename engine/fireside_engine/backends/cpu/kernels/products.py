@@ -5,7 +5,7 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from fireside_engine.backends.cpu.functions import activate, nearest
-from fireside_engine.backends.cpu.kernels import Bytes, Floats, Integers, Rows, Work, kernel
+from fireside_engine.backends.cpu.kernels import Bytes, Floats, Integers, Rows, Stripes, Work, kernel
 from fireside_engine.backends.cpu.kernels.batch import EXPERT, GROUP_COUNT, GROUP_FIELDS, GROUP_FIRST
 from fireside_engine.backends.cpu.kernels.weights import UNPACK_SCRATCH, PackedBlock, float_column
 from fireside_engine.backends.cpu.layout import GROUP, PANEL, TILE, WORD, FloatLayout, Layout, Record, layout_of
@@ -17,7 +17,6 @@ from fireside_engine.backends.cpu.simd import (
     constant,
     dot_bytes,
     dot_shorts,
-    either,
     f32,
     fence,
     fma,
@@ -28,10 +27,13 @@ from fireside_engine.backends.cpu.simd import (
     maximum,
     pin,
     target,
+    variable,
+    when,
 )
 
 WIDE_LIMIT = 16 * 127.0  # of int16 activations: 32 products with weights in the high byte of an int16 fit int32
-AHEAD = 1536  # bytes between a prefetch and its use
+AHEAD = 1024  # bytes of each stripe between a prefetch and its use
+TURN = 64  # columns in each turn of a loop over a long block
 _SUMS_BYTES = (GROUP + TILE) * WORD
 SCRATCH = 2 * _SUMS_BYTES + UNPACK_SCRATCH + 160 * WORD  # sums of gate and up, then a block being unpacked and parked
 
@@ -81,23 +83,25 @@ def _write_record(form: Record, record: Pointer, source: Pointer) -> None:
             (record + form.sums_at + 2 * (at // form.summed + index)).store(piece.fold().to(i16))
 
 
-def _unpack(layout: Layout, address: Pointer, scratch: Pointer) -> Iterator[Value]:
+def _prefetch(layout: Layout, block: Stripes, column: int, step: int) -> None:
+    """The share of these columns in what comes later: each line once, at an even pace."""
+    lines = -(-layout.block_bytes // 128)
+    for line in range(column * lines // layout.columns, (column + step) * lines // layout.columns):
+        (block + 2 * (AHEAD + 64 * line)).prefetch()
+
+
+def _unpack(layout: Layout, address: Stripes, scratch: Pointer, prefetch: bool = True) -> Iterator[Value]:
     """The vectors of one block, in the order in which `_accumulate` takes them."""
-    record, lines = layout.record(target().dot), -(-layout.block_bytes // 64)
-
-    def prefetch(column: int, step: int) -> None:  # each line once, at an even pace
-        for line in range(column * lines // layout.columns, (column + step) * lines // layout.columns):
-            (address + AHEAD + 64 * line).prefetch()
-
+    record = layout.record(target().dot)
     if isinstance(layout, FloatLayout):
         for column in range(layout.columns):
             if layout.size == 2:  # float32 is read so plainly that the processor's own prefetching is quicker
-                prefetch(column, 1)
+                _prefetch(layout, address, column, 1)
             yield float_column(layout, address + column * PANEL * layout.size)
         return
     block = PackedBlock(layout, address, scratch)
     for end, levels in zip(range(4, layout.columns + 4, 4), block.levels(), strict=True):
-        prefetch(end - 4, 4)
+        _prefetch(layout, address, end - 4, 4 * prefetch)
         yield from (levels.view(i16) << 8, levels.view(i16) & -256) if record.size == 2 else (levels,)
         if end % record.run == 0:
             span = (end - 1) // layout.kind.span
@@ -114,52 +118,118 @@ def _unpack(layout: Layout, address: Pointer, scratch: Pointer) -> Iterator[Valu
         yield block.offset()
 
 
-def _accumulate(form: Record, vectors: Iterator[Value], records: Pointer, sums: Pointer, tokens: int) -> None:
+class _Vectors:
+    """A block as it is unpacked."""
+
+    def __init__(self, stream: Iterator[Value]) -> None:
+        self.take = stream.__next__
+
+    def runs(self, form: Record) -> Iterator[int | Value]:
+        return iter(range(form.columns // form.run))
+
+
+class _Parked(_Vectors):
+    """An unpacked block in the L1 cache. A long one is read in a loop, so that the code stays in the decoded cache."""
+
+    def __init__(self, slots: Pointer, shapes: list[Value], each_turn: Callable[[Value], None]) -> None:
+        self._slots, self._shapes, self._each_turn = slots, shapes, each_turn
+        self._base, self._taken = slots, 0
+
+    def take(self) -> Value:
+        shape, self._taken = self._shapes[self._taken], self._taken + 1
+        return (self._base + WORD * (self._taken - 1)).view(shape.element).load(shape.lanes)
+
+    def runs(self, form: Record) -> Iterator[int | Value]:
+        if form.columns <= TURN:
+            yield from super().runs(form)
+            return
+        runs = TURN // form.run
+        vectors = runs * (form.run * form.size // 4 + 1)
+        for turn in loop(form.columns // TURN):
+            self._each_turn(turn)
+            self._base = self._slots + turn * (WORD * vectors)
+            yield from (turn * runs + run for run in range(runs))
+        self._base, self._taken = self._slots, form.columns // TURN * vectors
+
+
+def _accumulate(form: Record, vectors: _Vectors, records: Pointer, sums: Pointer, tokens: int) -> None:
     """The micro-kernel: sums[token, 16] += one block of weights times records[token]."""
 
-    def word(token: int, at: int) -> Value:
-        return (records + token * form.bytes + at).view(i32).load().splat(PANEL)
+    def word(token: int, at: int, start: int | Value = 0) -> Value:
+        return (records + start + (token * form.bytes + at)).view(i32).load().splat(PANEL)
 
     def step(totals: list[Value], multiply: Callable[..., Value], operand: Callable[[int], Value]) -> list[Value]:
         """totals[token] += the next vector times the token's operand. An empty list stands for zeros."""
-        vector = next(vectors)
+        vector = vectors.take()
         return [pin(multiply(vector, operand(token), totals[token] if totals else None)) for token in range(tokens)]
 
-    def dot(totals: list[Value], multiply: Callable[..., Value], start: int, stop: int) -> list[Value]:
-        for at in range(start, stop, 4):
-            totals = step(totals, multiply, partial(word, at=at))
+    def dot(totals: list[Value], multiply: Callable[..., Value], start: int | Value, size: int) -> list[Value]:
+        for at in range(0, size, 4):
+            totals = step(totals, multiply, partial(word, at=at, start=start))
         return totals
 
     def scale(totals: list[Value], integers: list[Value]) -> list[Value]:
         return step(totals, fma, lambda token: integers[token].to(f32))
 
-    results: list[Value] = []
+    def add_run(totals: list[Value], run: int | Value) -> list[Value]:
+        if form.size == 2:
+            return scale(totals, dot([], dot_shorts, run * (2 * form.run), 2 * form.run))
+        first = [word(token, form.corrections_at, run * 4) for token in range(tokens) if form.zero]
+        narrow = dot(first, dot_bytes, run * form.run, form.run)
+        if target().dot == "pairs":
+            return step(totals, dot_shorts, narrow.__getitem__)
+        return step(totals, fma, narrow.__getitem__) if form.run < form.columns else narrow
+
     if form.size == 4:
         results = dot([], lambda vector, number, total: fma(vector, number.view(f32), total), 0, form.bytes)
-    elif form.size == 2:
-        for start in range(0, 2 * form.columns, 2 * form.run):
-            results = scale(results, dot([], dot_shorts, start, start + 2 * form.run))
+    elif form.run == form.columns:
+        results = add_run([], 0)
     else:
-        wide: list[Value] = []
-        for run, start in enumerate(range(0, form.columns, form.run)):
-            first = [word(token, form.corrections_at + 4 * run) for token in range(tokens) if form.zero]
-            narrow = dot(first, dot_bytes, start, start + form.run)
-            if target().dot == "pairs":
-                wide = step(wide, dot_shorts, narrow.__getitem__)
-            else:
-                wide = step(wide, fma, narrow.__getitem__) if form.run < form.columns else narrow
-        results = scale([], wide)
-        if form.summed:
-            results = scale(results, dot([], dot_shorts, form.sums_at, form.scale_at))
+        totals = [variable(constant(f32 if form.size == 2 else i32, 0, PANEL)) for _ in range(tokens)]
+        for run in vectors.runs(form):
+            for total, value in zip(totals, add_run([each.load() for each in totals], run), strict=True):
+                total.store(value)
+        results = [each.load() for each in totals]
+    if form.size == 1:
+        results = scale([], results)
+    if form.summed:
+        results = scale(results, dot([], dot_shorts, form.sums_at, form.scale_at - form.sums_at))
     for token, result in enumerate(results):
         before = (sums + PANEL * token).load(PANEL)
         total = result + before if form.size == 4 else fma(result, word(token, form.scale_at).view(f32), before)
         (sums + PANEL * token).store(total)
 
 
+def _tiles(layout: Layout, block: Stripes, records: Pointer, tokens: Value, sums: Pointer, scratch: Pointer) -> None:
+    """A block is unpacked once for all tiles: a short one on its way into the first, a long one before it."""
+    form, slots = layout.record(target().dot), scratch + UNPACK_SCRATCH
+    short, shapes = form.columns <= TURN, list[Value]()
+
+    def park(vector: Value) -> Value:
+        (slots + WORD * len(shapes)).store(vector)
+        shapes.append(vector)
+        return vector
+
+    def prefetch(token: Value, turn: Value) -> None:
+        with when(token.equals(0)):
+            share = layout.block_bytes * TURN // form.columns
+            for line in range(-(-share // 128)):
+                (block + turn * share + 2 * (AHEAD + 64 * line)).prefetch()
+
+    stream = map(park, _unpack(layout, block, scratch, prefetch=short))
+    if short:
+        _accumulate(form, _Vectors(stream), records, sums, TILE)
+    else:
+        list(stream)
+    for token in loop(tokens, TILE, start=TILE * short):
+        fence()
+        parked = _Parked(slots, shapes, partial(prefetch, token))
+        _accumulate(form, parked, records + token * form.bytes, sums + token * PANEL, TILE)
+
+
 @kernel
 def product(
-    panel: Bytes,
+    panel: Stripes,
     blocks: Value,
     records: Bytes,
     stride: Value,
@@ -172,36 +242,27 @@ def product(
     """sums[tokens, 16] = a panel times records[blocks, tokens]. The last tile may run past `tokens`."""
     layout = layout_of(kind)
     form = layout.record(target().dot)
+
+    def each_block() -> Iterator[tuple[Stripes, Pointer]]:
+        for block in loop(blocks):
+            yield panel + block * layout.block_bytes, records + block * stride * form.bytes
+
     for token in loop(tokens + (TILE - 1)):
         (sums + token * PANEL).store(pin(constant(f32, 0.0, PANEL)))  # pinned, or it becomes a call of memset
-    with either(tokens.equals(1)) as (single, several):
-        with single:  # memory sets the pace: unpack straight into the multiplications
-            for block in loop(blocks):
-                vectors = _unpack(layout, panel + block * layout.block_bytes, scratch)
-                _accumulate(form, vectors, records + block * stride * form.bytes, sums, 1)
-        with several:  # arithmetic sets the pace: the first tile parks the unpacked block in the L1 cache
-            parked: list[tuple[Pointer, int]] = []
-
-            def park(vector: Value) -> Value:
-                parked.append(((scratch + UNPACK_SCRATCH + WORD * len(parked)).view(vector.element), vector.lanes))
-                parked[-1][0].store(vector)
-                return vector
-
-            for block in loop(blocks):
-                first = records + block * stride * form.bytes
-                vectors = _unpack(layout, panel + block * layout.block_bytes, scratch)
-                _accumulate(form, map(park, vectors), first, sums, TILE)
-                for token in loop(tokens, TILE, start=TILE):
-                    fence()
-                    vectors = (slot.load(lanes) for slot, lanes in parked)
-                    _accumulate(form, vectors, first + token * form.bytes, sums + token * PANEL, TILE)
+    for few in (1, 2):  # memory sets the pace: unpack straight into the multiplications
+        with when(tokens.equals(few)):
+            for block, first in each_block():
+                _accumulate(form, _Vectors(_unpack(layout, block, scratch)), first, sums, few)
+    with when(tokens > 2):
+        for block, first in each_block():
+            _tiles(layout, block, first, tokens, sums, scratch)
 
 
 class Matrix(NamedTuple):
     """Packed weights, with their bias, and the records that they multiply."""
 
     product: Value  # the address of its kernel
-    panels: Bytes  # of all experts
+    panels: Stripes  # of all experts
     stride: Value
     blocks: Value
     bias: Rows  # [expert, row]; zeros if there is none
@@ -225,7 +286,7 @@ def _multiply(work: Work, job: Product, matrices: list[Matrix], finish: Callable
     for matrix, own in zip(matrices, sums, strict=True):
         weights = matrix.panels + (expert * job.panels + panel) * matrix.stride
         records, scratch = matrix.records + first * matrix.record_bytes, work.scratch + 2 * _SUMS_BYTES
-        call(matrix.product, weights, matrix.blocks, records, job.total[0], count, own, scratch)
+        call(matrix.product, *weights.halves, matrix.blocks, records, job.total[0], count, own, scratch)
     biases = [(matrix.bias[expert] + panel * PANEL).load(PANEL) for matrix in matrices]
     for token in loop(count):
         results = ((own + token * PANEL).load(PANEL) + bias for own, bias in zip(sums, biases, strict=True))

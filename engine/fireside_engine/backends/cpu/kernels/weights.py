@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from operator import or_
 
-from fireside_engine.backends.cpu.kernels import Bytes, Integers, Rows, Work, kernel
+from fireside_engine.backends.cpu.kernels import Bytes, Integers, Rows, Stripes, Work, kernel
 from fireside_engine.backends.cpu.kernels.batch import ROW, TOKEN
 from fireside_engine.backends.cpu.layout import PANEL, WORD, Field, FloatLayout, QuantisedLayout, layout_of, pieces
 from fireside_engine.backends.cpu.simd import (
@@ -32,7 +32,7 @@ UNPACK_SCRATCH = 8192  # bytes
 
 @kernel
 def repack(
-    panels: Bytes,
+    panels: Stripes,
     stride: Value,
     count: Value,
     source: Bytes,
@@ -48,17 +48,20 @@ def repack(
         for index in loop(blocks):
             block = panels + panel * stride + index * layout.block_bytes
             size = layout.size if isinstance(layout, FloatLayout) else 4
-            element, transposed = (i16 if size == 2 else i32), block if isinstance(layout, FloatLayout) else scratch
+            element, words = (i16 if size == 2 else i32), -(-layout.file_bytes // size)
             for row in loop(PANEL):
                 old = (source + starts[panel * PANEL + row] + index * layout.file_bytes).view(element)
-                for at in range(-(-layout.file_bytes // size)):
-                    transposed.view(element)[row + PANEL * at] = old[at]
+                for at in range(words):
+                    scratch.view(element)[row + PANEL * at] = old[at]
+            fence()
             if isinstance(layout, QuantisedLayout):
-                fence()
                 _pack_block(layout, scratch, block)
+            else:
+                for at in range(0, PANEL * words, PANEL):
+                    (block.view(element) + at).store((scratch.view(element) + at).load(PANEL))
 
 
-def _pack_block(layout: QuantisedLayout, transposed: Pointer, block: Pointer) -> None:
+def _pack_block(layout: QuantisedLayout, transposed: Pointer, block: Stripes) -> None:
     kind = layout.kind
 
     def read(at: int) -> Value:
@@ -81,7 +84,7 @@ def _pack_block(layout: QuantisedLayout, transposed: Pointer, block: Pointer) ->
     _pack_field(block, layout.codes, decoded.codes)
 
 
-def _pack_field(block: Pointer, field: Field, fours: Sequence[Value]) -> None:
+def _pack_field(block: Stripes, field: Field, fours: Sequence[Value]) -> None:
     words: dict[int, list[Value]] = {}
     for index, four in enumerate(fours if field.bits else ()):
         for piece in pieces(field.bits, index):
@@ -90,14 +93,14 @@ def _pack_field(block: Pointer, field: Field, fours: Sequence[Value]) -> None:
         (block + field.at + index * WORD).store(reduce(or_, parts))
 
 
-def _word(at: Pointer) -> Value:
+def _word(at: Pointer | Stripes) -> Value:
     return at.view(i32).load(PANEL)
 
 
 class PackedBlock:
     """One block of a quantised panel. Every method gives a vector with lane = row."""
 
-    def __init__(self, layout: QuantisedLayout, block: Pointer, scratch: Pointer) -> None:
+    def __init__(self, layout: QuantisedLayout, block: Stripes, scratch: Pointer) -> None:
         self.layout, self.kind, self.block, self.scratch = layout, layout.kind, block, scratch
         self.zero = layout.record(target().dot).zero
         self._scales: dict[int, Value] = {}
@@ -165,7 +168,7 @@ class PackedBlock:
         def number(four: Value, byte: int, row: int) -> Value:
             if layout.high_entries.bits:
                 return (self.scratch + (four * 2 + byte % 2) * WORD).view(i16)[2 * row + byte // 2]
-            return (self.block + layout.entries.at + four * WORD)[4 * row + byte]
+            return (self.block + layout.entries.at + four * WORD).element(4 * row + byte, WORD)
 
         gathered = self.scratch + UNPACK_SCRATCH // 2
         for four in loop(layout.entries.count // 4):
@@ -180,15 +183,17 @@ class PackedBlock:
                 yield (bits(half, 0, 3) if len(halves) > 1 else half) | self._four(layout.codes, index, to=3)
 
 
-def float_column(layout: FloatLayout, at: Pointer, lanes: int = PANEL) -> Value:
+def float_column(layout: FloatLayout, at: Stripes) -> Value:
     if layout.name == "F32":
-        return at.view(f32).load(lanes)
-    halves = at.view(i16).load(lanes)
+        return at.view(f32).load(PANEL)
+    halves = at.view(i16).load(PANEL)
     return from_half(halves) if layout.name == "F16" else (halves.to(i32, signed=False) << 16).view(f32)
 
 
 @kernel
-def embed(work: Work, result: Rows, rows: Integers, panels: Bytes, stride: Value, blocks: Value, *, kind: str) -> None:
+def embed(
+    work: Work, result: Rows, rows: Integers, panels: Stripes, stride: Value, blocks: Value, *, kind: str
+) -> None:
     """A row of a matrix, read from its panel, so that tied embeddings exist only once."""
     layout, token = layout_of(kind), rows[work.item * ROW + TOKEN]
     panel, row = panels + token // PANEL * stride, token % PANEL
