@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fireside_engine import ModelError, Request, Sampling
-from fireside_engine.runtime.sampling import choose, penalise, top
+from fireside_engine.runtime.sampling import choose, penalised, top
 
 PLAIN = Sampling(temperature=1.0, top_k=0, top_p=1.0)
 
@@ -66,7 +66,9 @@ def test_penalties_count_the_window_and_nothing_else(history, window):
         (value / 2 if value > 0 else value * 2) - 0.5 - 0.25 * recent.count(token) if token in recent else value
         for token, value in enumerate(logits.tolist())
     ]
-    assert penalise(logits, np.array(history, np.int32), sampling).tolist() == expected
+    with penalised(logits, np.array(history, np.int32), sampling) as scores:
+        assert scores.tolist() == expected
+    assert logits.tolist() == list(range(4, -4, -1))
 
 
 CHANGES = {

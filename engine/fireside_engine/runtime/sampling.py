@@ -3,6 +3,8 @@
 import hashlib
 import math
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,12 +25,12 @@ def choose(
     bias: Floats | None = None,
 ) -> Choice:
     """Draw the token that follows `history`, which is the prompt and the reply so far. `bias` steers only the draw."""
-    scores = penalise(logits if bias is None else logits + bias, history, sampling)
-    if sampling.temperature == 0 or sampling.top_k == 1:
-        token = int(scores.argmax())  # NaN counts as the largest
-        require_finite(scores[token])
-    else:
-        token = _draw(scores, sampling, uniform(seed, len(history)))
+    with penalised(logits if bias is None else logits + bias, history, sampling) as scores:
+        if sampling.temperature == 0 or sampling.top_k == 1:
+            token = int(scores.argmax())  # NaN counts as the largest
+            require_finite(scores[token])
+        else:
+            token = _draw(scores, sampling, uniform(seed, len(history)))
     if not alternatives:
         return Choice(token, math.nan, ())
     best = top(logits, alternatives)
@@ -44,22 +46,28 @@ def require_finite(largest: float | np.floating) -> None:
         raise ModelError("The model computed values that are not numbers. Its file is probably damaged.")
 
 
-def penalise(logits: Floats, history: NDArray[np.int32], sampling: Sampling) -> Floats:
+@contextmanager
+def penalised(logits: Floats, history: NDArray[np.int32], sampling: Sampling) -> Iterator[Floats]:
+    """The logits themselves, changed for the time being: a copy of a large vocabulary costs more than the draw."""
     idle = sampling.repeat_penalty == 1 and sampling.presence_penalty == 0 and sampling.frequency_penalty == 0
     if idle or sampling.penalty_window == 0:
-        return logits
+        yield logits
+        return
     recent = history if sampling.penalty_window < 0 else history[-sampling.penalty_window :]
     tokens, counts = np.unique(recent, return_counts=True)
-    seen, scores = logits[tokens], logits.copy()
-    seen = np.where(seen > 0, seen / sampling.repeat_penalty, seen * sampling.repeat_penalty)
-    scores[tokens] = seen - counts * sampling.frequency_penalty - sampling.presence_penalty
-    return scores
+    before = logits[tokens]
+    seen = np.where(before > 0, before / sampling.repeat_penalty, before * sampling.repeat_penalty)
+    logits[tokens] = seen - counts * sampling.frequency_penalty - sampling.presence_penalty
+    try:
+        yield logits
+    finally:
+        logits[tokens] = before
 
 
 def top(scores: Floats, count: int) -> NDArray[np.intp]:
     """The `count` best tokens, best first; of equals, the lowest.
 
-    Folding the scores into columns gives a floor in one vectorised pass, and only what reaches it is sorted.
+    Folding the scores into columns gives a floor in one vectorised pass, and only columns that reach it are looked at.
     """
     columns = len(scores) // _FOLDS
     if count > columns // 4:
@@ -67,7 +75,10 @@ def top(scores: Floats, count: int) -> NDArray[np.intp]:
         return np.argsort(-scores, kind="stable")[:count]
     peaks = scores[: columns * _FOLDS].reshape(_FOLDS, columns).max(axis=0)
     require_finite(scores[columns * _FOLDS :].max(initial=peaks.max()))
-    candidates = (scores >= np.partition(peaks, -count)[-count]).nonzero()[0]
+    floor = np.partition(peaks, -count)[-count]
+    candidates = np.arange(0, columns * _FOLDS, columns)[:, None] + (peaks >= floor).nonzero()[0]
+    candidates = np.concatenate([candidates.ravel(), np.arange(columns * _FOLDS, len(scores))])
+    candidates = candidates[scores[candidates] >= floor]
     return candidates[np.argsort(-scores[candidates], kind="stable")[:count]]
 
 
