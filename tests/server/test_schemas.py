@@ -131,6 +131,7 @@ def test_speculation_and_neighbours_change_nothing_under_a_schema(model, engine)
         ({"properties": {"/": {"const": 1}}}, '{"/":1}', r'{"\/":2}'),
         ({"properties": {"\n": {"const": 1}}}, r'{"\n":1}', r'{"\u000a":2}'),
         ({"patternProperties": {"^a": {"const": 1}}}, '{"aé":1}', r'{"a\u00e9":2}'),
+        ({"type": "string", "pattern": r"^[\x00-\x7F][^\x00-\x1f]$"}, '"ab"', '"a"'),
         ({"type": "integer", "minimum": 2**60 + 1, "maximum": 2**63 - 1}, str(2**62), str(2**60)),
     ],
 )
@@ -161,6 +162,8 @@ CHAIN = {"$ref": "#/$defs/0", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
         ({"type": "object", "minProperties": 2}, "minProperties"),
         ({"enum": [[2**60 + 1]]}, "enum"),
+        ({"const": {"a": "\x01"}}, "control character"),
+        ({"type": "string", "pattern": r"^[^b][\x00-\x1f]$"}, "control character"),
         ({"$ref": "#"}, "cannot be enforced"),
         ({"const": math.nan}, "not JSON"),
         ({"const": "a" * 300_000}, "longer"),

@@ -25,6 +25,14 @@ _OPTIONS = {
     # Each character has one spelling, or an escaped key could pass for another and slip by its own rules.
     "json_allowed_escapes": 'nrbtf"\\',
 }
+# Without \u, llguidance leaves out a character that has no short escape. It is right about these first: classes that
+# exclude, ranges that go on into text, and tabs and line ends.
+_CONTROL = r"[\0-\7\v\x0e-\x1f\x7f]"
+_NAMED_CONTROL = re.compile(
+    r"\[\^(?:\\.|[^\]\\]){0,200}+\]|\\(?:x|u00)00-\\(?:x|u00|uf{2})[7f]f|\\(?:x|u00)0[89acd]|"
+    rf"({_CONTROL}|\\(?:x\{{?|u00)(?:[01][0-9a-f]|7f)|(?-i:\\[av]|\\p\{{?C))|\\.",
+    re.IGNORECASE,
+)
 _INWARD = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
 # Forcing would allow only one way to spell a fixed text, and would ask our tokenizer for it at every token.
 _PREAMBLE = '%llguidance {"no_forcing": true}\nBLANKS: /[ \\n]{1,2}/\nANY: /(?s:.*)/\n'
@@ -120,8 +128,12 @@ def _exact(part: dict[str, Any]) -> dict[str, Any]:
     required, fewest = part.get("required"), part.get("minProperties")
     if isinstance(fewest, int | float) and fewest > max(len(required) if isinstance(required, list) else 0, 1):
         raise _unenforceable("minProperties is more than the required keys, and a repeated key would count twice")
-    if any(_has_large_number(part.get(key)) for key in ("const", "enum")):
-        raise _unenforceable("const and enum cannot have numbers beyond 2^53")
+    if any(_unwritable(part.get(key)) for key in ("const", "enum", "required")):
+        raise _unenforceable("a const, an enum or a required key has a number beyond 2^53 or a control character")
+    keyed = part.get("patternProperties")
+    for pattern in (part.get("pattern"), *(keyed if isinstance(keyed, dict) else ())):
+        if isinstance(pattern, str) and any(match[1] for match in _NAMED_CONTROL.finditer(pattern)):
+            raise _unenforceable("a pattern asks for a control character")
     for key, inward in _INWARD.items():  # it reads a bound as the nearest float, which may lie outside
         if type(bound := part.get(key)) is int and 2**53 < abs(bound) < 2**1000 and float(bound) != bound:
             inside = (float(bound) > bound) == (inward > 0)
@@ -129,9 +141,11 @@ def _exact(part: dict[str, Any]) -> dict[str, Any]:
     return part
 
 
-def _has_large_number(value: Any) -> bool:
+def _unwritable(value: Any) -> bool:
     if isinstance(value, dict | list):
-        return any(map(_has_large_number, value.values() if isinstance(value, dict) else value))
+        return any(map(_unwritable, [*value, *value.values()] if isinstance(value, dict) else value))
+    if isinstance(value, str):
+        return bool(re.search(_CONTROL, value))
     return isinstance(value, int | float) and abs(value) > 2**53
 
 
