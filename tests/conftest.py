@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 from fireside.ui.main import explain_missing_library
 
 os.environ["QT_QPA_PLATFORM"] = "offscreen"
+# Tests are of the processor unless they simulate a card, and Triton must know that before anything imports it.
+os.environ |= {"FIRESIDE_GPU": "off", "TRITON_INTERPRET": "1"}
 # Kernels are keyed on their sources, so every test and every run can share them.
 os.environ.setdefault("FIRESIDE_KERNEL_CACHE", str(Path(__file__).parents[1] / ".kernel_cache"))
 

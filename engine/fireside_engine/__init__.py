@@ -2,7 +2,15 @@
 
 from fireside_engine.devices import DEVICES, Device, list_devices
 from fireside_engine.engine import Engine
-from fireside_engine.errors import Cancelled, ContextOverflow, EngineError, ModelError, TemplateError
+from fireside_engine.errors import (
+    Cancelled,
+    ContextOverflow,
+    DeviceError,
+    EngineError,
+    ModelError,
+    OutOfVideoMemory,
+    TemplateError,
+)
 from fireside_engine.files.convert import convert_safetensors, converted_header, convertible
 from fireside_engine.files.header import Header, parse_header, read_header
 from fireside_engine.files.shards import shard_names
@@ -21,6 +29,7 @@ __all__ = [
     "ContextOverflow",
     "Device",
     "DeviceChoice",
+    "DeviceError",
     "Engine",
     "EngineError",
     "Event",
@@ -29,6 +38,7 @@ __all__ = [
     "MemoryPlan",
     "ModelError",
     "ModelInfo",
+    "OutOfVideoMemory",
     "Piece",
     "Reading",
     "Reply",

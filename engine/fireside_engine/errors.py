@@ -9,6 +9,14 @@ class ModelError(EngineError):
     """The file cannot be run: it is missing, cut, foreign, unsupported or too large, or it computes nonsense."""
 
 
+class DeviceError(ModelError):
+    """The graphics card cannot run the model, or has failed."""
+
+
+class OutOfVideoMemory(DeviceError):
+    """The requests that were running are lost, and the next one works."""
+
+
 class TemplateError(EngineError):
     """The chat template is broken, or refuses these messages. The model itself works."""
 

@@ -7,7 +7,7 @@ from os import PathLike, fspath
 from fireside_engine import verdicts
 from fireside_engine.backends.placement import portions
 from fireside_engine.backends.stages import cut, share
-from fireside_engine.errors import ModelError
+from fireside_engine.errors import DeviceError, ModelError
 from fireside_engine.files.shards import ModelFiles
 from fireside_engine.inspector import ModelInfo
 from fireside_engine.ops import Backend, Graph
@@ -30,14 +30,14 @@ def settle(
     plan = plan_on(choice, info, context_size, batch_size, video_bytes)
     if not plan.device.is_card:
         if choice.device.is_card and device != "auto":
-            raise ModelError(f"{plan.reason} Choose a smaller context or model, or the device auto.")
+            raise DeviceError(f"{plan.reason} Choose a smaller context or model, or the device auto.")
         return plan
     card = choice.device
     if not choice.kernels:
         question = {"path": fspath(path), "card": vars(card)}
         choice = judge(card, verdicts.reach(verdict_key(card, info), card.kernels, question, report), device == "auto")
         if not choice.device.is_card and device != "auto":
-            raise ModelError(f"{choice.reason} Use the device auto or cpu.")
+            raise DeviceError(f"{choice.reason} Use the device auto or cpu.")
     if choice.device.is_card:
         report("Starting the graphics card", 0.0)
         try:
@@ -45,7 +45,7 @@ def settle(
         except (ImportError, RuntimeError, AssertionError) as error:  # torch raises all of these for a lost card
             problem = f"The {card.name} could not be started: {str(error).strip().splitlines()[0]}"
             if device != "auto":
-                raise ModelError(problem) from error
+                raise DeviceError(problem) from error
             choice = replace(choose_device("cpu"), reason=problem)
     return plan_on(choice, info, context_size, batch_size, video_bytes)
 

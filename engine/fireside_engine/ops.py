@@ -5,7 +5,7 @@ inspector, the memory plan and every back end. An op's result is a float32 matri
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
 
@@ -290,13 +290,27 @@ class Span:
     variant: int  # 1 past StateShape.threshold
 
 
+@dataclass(frozen=True)
+class Shortlist:
+    """What a card sends of a row of logits: exactly those above a floor."""
+
+    tokens: NDArray[np.intp]  # in ascending order
+    logits: Floats
+    floor: float
+    log_total: Callable[[], float]  # of exp(logit) over the whole row
+    whole: Callable[[], Floats]  # fetches the row
+
+
+Logits = Floats | Sequence[Floats | Shortlist]
+
+
 class Backend(Protocol):
     """Runs a graph. It owns the bytes of pages and slots; the runtime decides who holds them."""
 
     threads: int
     signature: str  # of all that decides the bits and the layout of its state
 
-    def forward(self, batch: Sequence[Span]) -> Floats | None:
+    def forward(self, batch: Sequence[Span]) -> Logits | None:
         """Logits [wanted rows of all spans, vocabulary], valid until the next call. None if it was interrupted."""
 
     def interrupt(self, stop: bool) -> None:

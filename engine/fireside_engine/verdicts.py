@@ -9,12 +9,10 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import cache
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from fireside_engine.backends.folders import cache_root, child_environment
+from fireside_engine.backends.folders import cache_root, card_sources, child_environment
 from fireside_engine.requests import Progress
 
 TRIAL_SECONDS = 240  # for one kind of kernels, compiling included
@@ -33,19 +31,8 @@ class Verdict:
     cpu_speed: float = 0.0
 
 
-@cache
-def _software() -> str:
-    """A digest of what runs on the card, apart from torch and the driver."""
-    package, triton = Path(__file__).parent, ""
-    sources = [*sorted((package / "backends/torch").rglob("*.py")), package / "files/quantisations.py"]
-    for name in ("triton", "triton-windows"):
-        with suppress(metadata.PackageNotFoundError):
-            triton = metadata.version(name)
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources) + triton.encode()).hexdigest()
-
-
 def _record(*key: object) -> Path:
-    text = repr((key, _software(), os.environ.get("CUDA_VISIBLE_DEVICES")))
+    text = repr((key, card_sources(), os.environ.get("CUDA_VISIBLE_DEVICES")))
     return cache_root() / "cards" / f"{hashlib.sha256(text.encode()).hexdigest()[:24]}.json"
 
 

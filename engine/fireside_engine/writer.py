@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fireside_engine.inspector import ModelInfo
-from fireside_engine.ops import Floats
+from fireside_engine.ops import Floats, Shortlist
 from fireside_engine.requests import Choice, Event, Failure, Finish, Piece, Reading, Reply, Request, require_number
 from fireside_engine.runtime.sampling import choose, require_finite
+from fireside_engine.runtime.shortlists import choose_among, whole_row
 from fireside_engine.text.stream import ReplyStream
 
 
@@ -54,11 +55,9 @@ class ReplyWriter:
             self._read = time.perf_counter()
         self._emit(Reading(self._id, done, total))
 
-    def next_token(self, logits: Floats, history: NDArray[np.int32]) -> int | None:
-        if self._suppressed:
-            logits[self._suppressed] = -np.inf
+    def next_token(self, logits: Floats | Shortlist, history: NDArray[np.int32]) -> int | None:
         try:
-            choice = choose(logits, history, self._sampling, self._seed, self._alternatives, self._steer())
+            choice = self._choose(logits, history)
             delta = self._stream.push(choice.token)
         except ValueError as error:  # the request's own fault, so the others go on
             self._refusal = error
@@ -70,6 +69,19 @@ class ReplyWriter:
         self._add(Piece(self._id, delta.text, delta.reasoning, (choice.token,), choices))
         self._finish = delta.finish or ("length" if len(self._pieces) == self._limit else None)
         return None if self._finish else choice.token
+
+    def _choose(self, logits: Floats | Shortlist, history: NDArray[np.int32]) -> Choice:
+        settings, bias = (history, self._sampling, self._seed, self._alternatives), self._steer()
+        if (
+            isinstance(logits, Shortlist)
+            and bias is None
+            and (choice := choose_among(logits, *settings, self._suppressed))
+        ):
+            return choice
+        logits = whole_row(logits)
+        if self._suppressed:
+            logits[self._suppressed] = -np.inf
+        return choose(logits, *settings, bias)
 
     def _steer(self) -> Floats | None:
         if (bias := self._bias) is None:
@@ -127,7 +139,8 @@ class LogitsCollector:
     def read(self, done: int, total: int) -> None:
         pass
 
-    def next_token(self, logits: Floats, history: NDArray[np.int32]) -> None:
+    def next_token(self, logits: Floats | Shortlist, history: NDArray[np.int32]) -> None:
+        logits = whole_row(logits)
         require_finite(logits.max())
         self.logits[len(history) - 1] = logits
 

@@ -1,7 +1,7 @@
 """The one generation path: each step is a ragged batch of whatever the running sequences need next."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Lock, RLock
@@ -10,8 +10,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from fireside_engine.errors import EngineError, ModelError
-from fireside_engine.ops import PAGE, Backend, Floats, Span
+from fireside_engine.errors import DeviceError, EngineError, ModelError
+from fireside_engine.ops import PAGE, Backend, Floats, Logits, Shortlist, Span
 from fireside_engine.runtime.cache import Cache, Memory, common_length
 from fireside_engine.runtime.disk import Folder
 from fireside_engine.runtime.drafts import Drafter
@@ -31,7 +31,7 @@ class Client(Protocol):
 
     def read(self, done: int, total: int) -> None: ...
 
-    def next_token(self, logits: Floats, history: NDArray[np.int32]) -> int | None:
+    def next_token(self, logits: Floats | Shortlist, history: NDArray[np.int32]) -> int | None:
         """What follows `history`, or None to end."""
 
     def ended(self, cancelled: bool, error: Exception | None) -> None: ...
@@ -108,7 +108,7 @@ class Scheduler:
         return self.cache.resumable(prompt[:-1], variant)
 
     def step(self) -> None:
-        with self._guarded():
+        with suppress(DeviceError), self._guarded():  # each request has been told
             self._step()
 
     @contextmanager
@@ -117,11 +117,13 @@ class Scheduler:
         try:
             with self._working:
                 yield
-        except BaseException:
+        except BaseException as error:
             lost, self.running, self.waiting, self._reading = dict.fromkeys(self.running + self.waiting), [], [], []
             self.cache.reset()
+            # A fresh error, since a traceback would keep the step's video memory alive.
+            told = type(error)(*error.args) if isinstance(error, DeviceError) else EngineError(INTERRUPTED)
             for sequence in lost:
-                sequence.client.ended(False, EngineError(INTERRUPTED))
+                sequence.client.ended(False, told)
             raise
 
     def _drop_cancelled(self) -> None:
@@ -218,7 +220,7 @@ class Scheduler:
             limit = min(limit, self._state.threshold)
         return sequence.drafter.propose(sequence.tokens[: sequence.length])[: limit - sequence.length]
 
-    def _advance(self, sequence: Sequence, span: Span, logits: Floats) -> None:
+    def _advance(self, sequence: Sequence, span: Span, logits: Logits) -> None:
         memory, client, known = sequence.memory, sequence.client, sequence.length
         assert memory
         end = span.start + len(span.tokens)

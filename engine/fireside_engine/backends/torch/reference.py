@@ -1,8 +1,8 @@
 """The reference back end: every op in plain float32 torch, written to be read and not to be quick."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -11,25 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from fireside_engine import ops
+from fireside_engine.backends.torch import functions
 from fireside_engine.files.shards import ModelFiles
 from fireside_engine.ops import PAGE, Floats, Graph, Op, Span, Weight
-
-ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
-    "identity": lambda x: x,
-    "silu": functional.silu,
-    "gelu": partial(functional.gelu, approximate="tanh"),
-    "sigmoid": torch.sigmoid,
-    "softplus": functional.softplus,
-    "exp": torch.exp,
-}
-
-
-def activate(kind: str, x: Tensor, up: Tensor | None, limit: float = 0.0) -> Tensor:
-    if kind == "clamped_swiglu" and up is not None:
-        x = x.clamp(max=7)
-        return x * torch.sigmoid(1.702 * x) * (up.clamp(-7, 7) + 1)
-    x = limit * torch.tanh(x / limit) if kind == "soft_cap" else ACTIVATIONS[kind](x)
-    return x if up is None else x * up
 
 
 class ReferenceBackend:
@@ -100,26 +84,25 @@ class _Run:
         end = self.span.start + len(self.span.tokens)
         return torch.arange(end - rows, end)
 
-    def vector(self, weight: Weight | None, default: float) -> Tensor:
-        return self.backend.weight(weight).flatten() if weight else torch.tensor(default)
+    def vector(self, weight: Weight | None) -> Tensor | None:
+        return self.backend.weight(weight).flatten() if weight else None
 
     def compute(self, op: Op, rows: int, *inputs: Tensor) -> Tensor:
         match op:
             case ops.Embed():
                 return torch.cat([self.backend.weight(op.table.part(token, 1)) for token in self.span.tokens[-rows:]])
             case ops.Norm():
-                x = inputs[0].unflatten(1, (-1, op.group))
-                x = x - x.mean(-1, keepdim=True) if op.centred else x
-                x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + op.epsilon)
-                return (x * self.vector(op.gain, 1.0) + self.vector(op.bias, 0.0)).flatten(1)
+                return functions.normalise(op, inputs[0], self.vector(op.gain), self.vector(op.bias))
             case ops.Linear():
                 return self.project(op.projection, inputs[0])
             case ops.Activate():
-                return activate(op.kind, inputs[0], inputs[1] if op.up else None, op.limit)
+                return functions.activate(op.kind, inputs[0], inputs[1] if op.up else None, op.limit)
             case ops.Add():
                 return inputs[0] + inputs[1]
             case ops.Scale():
-                return inputs[0] * (self.vector(op.factor, 1.0) if isinstance(op.factor, Weight) else op.factor)
+                return inputs[0] * (
+                    self.backend.weight(op.factor).flatten() if isinstance(op.factor, Weight) else op.factor
+                )
             case ops.Slice():
                 return inputs[0][:, op.first : op.first + op.width]
             case ops.Rotary():
@@ -131,30 +114,20 @@ class _Run:
             case ops.Experts():
                 return self.mix_experts(op, *inputs)
             case ops.Convolve():
-                return self.convolve(op, *inputs)
+                return functions.convolve(inputs[0], self.state(op), self.backend.weight(op.taps))
             case ops.DeltaScan():
-                return self.scan(op, *inputs)
+                return functions.scan(op, self.state(op), *inputs)
         raise TypeError(f"{type(op).__name__} is no op of the protocol")
 
     def project(self, projection: ops.Projection, x: Tensor, expert: int = 0) -> Tensor:
         rows = slice(expert * projection.matrix.rows, (expert + 1) * projection.matrix.rows)
-        bias = self.vector(projection.bias, 0.0)[rows] if projection.bias else None
+        bias = self.backend.weight(projection.bias).flatten()[rows] if projection.bias else None
         return functional.linear(x, self.backend.weight(projection.matrix)[rows], bias)
 
     def rotate(self, op: ops.Rotary, x: Tensor) -> Tensor:
-        rope, pairs = op.rope, len(op.rope.rates)
-        factors = self.vector(rope.factors[-self.span.variant] if rope.factors else None, 1.0).numpy()
-        cos, sin = torch.from_numpy(rope.turns(self.positions(len(x)).numpy(), factors))[:, None].unbind(2)
-        adjacent, halves = (
-            (np.s_[0 : 2 * pairs : 2], np.s_[1 : 2 * pairs : 2]),
-            (np.s_[:pairs], np.s_[pairs : 2 * pairs]),
-        )
-        first, second = adjacent if rope.adjacent else halves
-        x = x.unflatten(1, (-1, op.head))
-        turned = x.clone()
-        turned[..., first] = x[..., first] * cos - x[..., second] * sin
-        turned[..., second] = x[..., second] * cos + x[..., first] * sin
-        return turned.flatten(1)
+        rope = op.rope
+        factors = self.backend.weight(rope.factors[-self.span.variant]).flatten().numpy() if rope.factors else 1.0
+        return functions.rotate(op, x, torch.from_numpy(rope.turns(self.positions(len(x)).numpy(), factors)))
 
     def page(self, op: ops.Remember, index: int) -> Tensor:
         """[PAGE, keys and values, width]"""
@@ -171,48 +144,20 @@ class _Run:
 
     def attend(self, op: ops.Attend, queries: Tensor) -> Tensor:
         memory, positions = op.memory, self.positions(len(queries))
-        end, window = int(positions[-1]) + 1, memory.window or 2**31
-        first = max(int(positions[0]) - window + 1, 0)
+        first, end = functions.first_seen(op, int(positions[0])), int(positions[-1]) + 1
         pages = torch.cat([self.page(memory, index) for index in range(first // PAGE, -(-end // PAGE))])
         seen = pages[first % PAGE :][: end - first].unflatten(2, (-1, memory.head))
-        keys, values = seen.repeat_interleave(op.width // memory.width, dim=2).unbind(1)
-        scores = torch.einsum("qhd,khd->hqk", queries.unflatten(1, (-1, memory.head)), keys) * op.scale
-        if op.soft_cap:
-            scores = activate("soft_cap", scores, None, op.soft_cap)
-        ages = positions[:, None] - torch.arange(first, end)
-        scores = scores.masked_fill((ages < 0) | (ages >= window), -torch.inf)
-        sinks = self.vector(op.sinks, -torch.inf).view(-1, 1, 1).expand(*scores.shape[:2], 1)
-        weights = torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
-        return torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
+        keys, values = seen.permute(1, 2, 0, 3)
+        return functions.attend(op, queries, keys, values, self.vector(op.sinks))
 
     def mix_experts(self, op: ops.Experts, x: Tensor, scores: Tensor) -> Tensor:
-        best, chosen = scores.topk(op.used)
-        weights = best.softmax(-1) * (self.vector(op.gains, 1.0)[chosen] if op.gains else 1.0)
-        mixed = torch.zeros_like(x)
-        for expert in chosen.unique().tolist():
-            rows, ranks = torch.where(chosen == expert)
-            hidden = activate(op.kind, self.project(op.gate, x[rows], expert), self.project(op.up, x[rows], expert))
-            mixed[rows] += weights[rows, ranks, None] * self.project(op.down, hidden, expert)
-        return mixed
+        def expert(x: Tensor, index: int) -> Tensor:
+            hidden = functions.activate(op.kind, self.project(op.gate, x, index), self.project(op.up, x, index))
+            return self.project(op.down, hidden, index)
+
+        return functions.mix_experts(op, x, scores, self.vector(op.gains), expert)
 
     def state(self, op: ops.Convolve | ops.DeltaScan) -> Tensor:
         pool, offset = self.backend.graph.places[op]
         state = self.backend.unit(pool, self.span.slot)[offset : offset + op.state_size]
         return state.zero_() if self.span.start == 0 else state
-
-    def convolve(self, op: ops.Convolve, x: Tensor) -> Tensor:
-        state = self.state(op).view(-1, op.width)
-        history = torch.cat([state, x])
-        state.copy_(history[len(x) :])
-        return (history.unfold(0, op.taps.columns, 1) * self.backend.weight(op.taps)).sum(-1)
-
-    def scan(self, op: ops.DeltaScan, *inputs: Tensor) -> Tensor:
-        state = self.state(op).view(-1, op.head, op.head)  # [value head, key, value]
-        queries, keys, values = (x.repeat(1, -(-op.width // x.shape[1]))[:, : op.width] for x in inputs[:3])
-        results = []
-        for query, key, value, decay, strength in zip(queries, keys, values, *inputs[3:], strict=True):
-            query, key, value = (x.view(-1, 1, op.head) for x in (query, key, value))
-            state *= decay[:, None, None]
-            state += key.mT * (strength[:, None, None] * (value - key @ state))
-            results.append((query @ state).flatten())
-        return torch.stack(results)

@@ -1,0 +1,95 @@
+"""The sizes of the kernels' tiles. They are fixed here, so nothing is tuned at first use.
+
+Those for one token were measured on an H100, on the matrices of an 8B model. The others are chosen so that the compiled
+kernels fit the registers and the shared memory of compute capabilities 7.5, 8.6 and 9.0.
+"""
+
+from typing import NamedTuple
+
+from fireside_engine.backends.torch.cards import Card
+from fireside_engine.backends.torch.layout import PANEL, STRIP
+
+FEW_TOKENS = 16  # up to this many, each choice of an expert is a product of its own
+SOME_TOKENS = 64  # up to this many, matrices are unpacked as they are multiplied; with more, first, for cuBLAS
+EXPANDED = 1 << 26  # the most weights that are unpacked for cuBLAS at a time, and the most sums that it makes
+BLOCK = 1024  # columns, for the kernels that go through rows
+PROGRAMS = 3  # for each multiprocessor, that work is cut up to reach
+MOST_SHARES = 32
+
+
+class Tile(NamedTuple):
+    panels: int
+    breadth: int  # in strips
+    warps: int
+    tokens: int = 1
+
+
+class AttentionTile(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def power_of_two(number: int) -> int:
+    """The least that is no smaller."""
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def _has_tensor_cores(card: Card) -> bool:
+    """For Triton, which multiplies on 7.5 with ordinary instructions, all unrolled: only small tiles fit there."""
+    return card.capability >= (8, 0) or card.simulated
+
+
+def _fitted(card: Card, tile: Tile) -> Tile:
+    if card.simulated:  # the interpreter's time goes by programs, whatever their size
+        return tile._replace(panels=128)
+    return tile
+
+
+def for_one(card: Card, rows: int, columns: int, words: int) -> Tile:
+    """`words` are those of a strip, or 0 for floats. A thread has one strip of each panel."""
+    strips = columns // STRIP
+    if not words:
+        return _fitted(card, Tile(1, min(power_of_two(strips), 32), 4))
+    small = rows <= 8192 and strips <= 128
+    breadth = max(min(power_of_two(strips), 64 if small else 128), 32)
+    return _fitted(card, Tile(1 if (small and rows <= 4096) or words > 6 else 2, breadth, breadth // 32))
+
+
+def for_some(card: Card, words: int, tokens: int) -> Tile:
+    if not _has_tensor_cores(card):
+        return Tile(32, 1, 4, 16)
+    breadth = 2 if not words else 8 if tokens <= 16 else 4
+    return _fitted(card, Tile(16 if tokens <= 16 else 32, breadth, 4, 16 if tokens <= 16 else 64))
+
+
+def for_expanding(card: Card) -> Tile:
+    return _fitted(card, Tile(8, 16, 4))
+
+
+def expanded_rows(rows: int, columns: int, tokens: int) -> int:
+    """Equal pieces, since a small last one would leave most of the card idle."""
+    most = max(EXPANDED // max(columns, tokens) // BLOCK, 1)
+    blocks = -(-rows // BLOCK)
+    return -(-blocks // -(-blocks // most)) * BLOCK
+
+
+def shares(card: Card, programs: int, most: int = MOST_SHARES) -> int:
+    """Into how many to cut the work of so many programs: a power of two."""
+    return min(power_of_two(PROGRAMS * card.processors // programs + 1) // 2 or 1, power_of_two(most + 1) // 2)
+
+
+def strips_in_a_share(card: Card, tile: Tile, rows: int, columns: int) -> int:
+    steps = -(-columns // (tile.breadth * STRIP))
+    return -(-steps // shares(card, -(-rows // (tile.panels * PANEL)), min(steps, 8))) * tile.breadth
+
+
+def for_attention(card: Card, wide: int, group: int, prompt: bool) -> AttentionTile:
+    least = max(power_of_two(group), 16)
+    if not _has_tensor_cores(card):
+        return AttentionTile(least, 16, 4 if wide <= 128 else 8, 1)
+    if not prompt:
+        return AttentionTile(least, min(max(8192 // wide, 16), 64), 4, 2 if wide <= 256 else 1)
+    queries = max(min(8192 // wide, 64), least)
+    return AttentionTile(queries, min(max(8192 // wide, 16), 64), 4, 2 if wide <= 256 else 1)

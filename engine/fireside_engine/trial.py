@@ -1,0 +1,135 @@
+"""The child process that tries a card out: `python -m fireside_engine.trial QUESTION`, which is JSON.
+
+It runs a sample of the model's own layers, so it meets the types, ops and sizes that the model will, and the kernels
+that it compiles are in Triton's cache afterwards. verdicts.py is the other side.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fireside_engine import loading
+from fireside_engine.backends.placement import sample
+from fireside_engine.backends.torch.cards import describe
+from fireside_engine.devices import Device, processor
+from fireside_engine.errors import OutOfVideoMemory
+from fireside_engine.files.shards import ModelFiles, join_tensors
+from fireside_engine.inspector import examine, weigh
+from fireside_engine.ops import Backend, Floats, Graph, Shortlist, Span
+from fireside_engine.planner import DeviceChoice, default_threads, plan_on
+from fireside_engine.runtime.pages import PoolSize, pages_for
+from fireside_engine.runtime.shortlists import whole_row
+from fireside_engine.verdicts import ANSWER
+
+LENGTH, CHECKED = 96, 8  # tokens of the text, and the last of them, whose logits are compared
+SEQUENCES = 3
+# Of the relative error at the middle position, since rounding may swap two experts at a few. The processor rounds
+# activations to int8, which costs up to 7%; a feature left out costs 20% or more.
+AGAINST_THE_CPU, AGAINST_ITSELF = 0.12, 0.015
+MEASURED_SECONDS = 0.4
+
+
+class Failed(Exception):
+    pass
+
+
+class Text:
+    """Random tokens, which each of SEQUENCES reads into pages of its own."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._tokens = np.random.default_rng(0).integers(graph.logits.width, size=LENGTH).tolist()
+        pages, pools = pages_for(LENGTH), len(graph.state.windows)
+        self._pages = np.tile(np.arange(SEQUENCES * pages, dtype=np.int32).reshape(-1, 1, pages), (1, pools, 1))
+        self._slots = bool(graph.state.slot_size)
+        counts = [SEQUENCES * pages] * pools + [SEQUENCES * self._slots]
+        self.sizes = [PoolSize(count, 0, count) for count in counts]
+
+    def span(self, sequence: int, start: int, end: int, wanted: int = 0) -> Span:
+        return Span(self._tokens[start:end], start, wanted, self._pages[sequence], sequence if self._slots else -1, 0)
+
+
+def _logits(backend: Backend, *spans: Span) -> list[Floats]:
+    rows = backend.forward(spans)
+    assert rows is not None
+    for row in rows:
+        if isinstance(row, Shortlist):
+            whole = row.whole()
+            listed = np.array_equal(np.flatnonzero(whole > row.floor), row.tokens)
+            total = np.logaddexp.reduce(whole.astype(float))
+            if not (listed and np.array_equal(whole[row.tokens], row.logits) and abs(row.log_total() - total) < 1e-3):
+                raise Failed("its list of the likeliest tokens is wrong")
+    return [whole_row(row).copy() for row in rows]
+
+
+def _other_ways(backend: Backend, text: Text) -> Iterator[tuple[str, list[Floats]]]:
+    """The same logits through the kernels for each size of batch. Steps that repeat are recorded and replayed."""
+    known, last = LENGTH - CHECKED, range(LENGTH - CHECKED, LENGTH)
+    _logits(backend, text.span(0, 0, known - 1, 1))
+    _logits(backend, text.span(0, known - 1, known, 1))
+    yield "one token at a time", [_logits(backend, text.span(0, at, at + 1, 1))[0] for at in last]
+    _logits(backend, text.span(1, 0, 20, 1), text.span(2, 0, 20))
+    _logits(backend, text.span(1, 20, 40))
+    _logits(backend, text.span(1, 40, known), text.span(2, 20, known))
+    steps = [_logits(backend, text.span(1, at, at + 1, 1), text.span(2, at, at + 1, 1)) for at in last]
+    yield from (("two replies at a time", list(rows)) for rows in zip(*steps, strict=True))
+
+
+def _compare(got: list[Floats], wanted: list[Floats], tolerance: float, what: str) -> None:
+    with np.errstate(all="ignore"):
+        error = np.median(np.linalg.norm(np.subtract(got, wanted), axis=1) / np.linalg.norm(wanted, axis=1))
+    if not error < tolerance:
+        raise Failed(f"{what} by {error:.1%}" if np.isfinite(error) else "it computed values that are not numbers")
+
+
+def _step_seconds(backend: Backend, text: Text) -> float:
+    times = [time.perf_counter()]
+    while len(times) < 4 or times[-1] - times[0] < MEASURED_SECONDS:
+        backend.forward([text.span(0, LENGTH - 1, LENGTH, 1)])
+        times.append(time.perf_counter())
+    return float(np.quantile(np.diff(times), 0.25))  # other programs only ever slow a step down
+
+
+def try_out(path: str, card: Device, kernels: str) -> dict[str, Any]:
+    files = ModelFiles(path)
+    info, graph = examine(files.headers, files.name)
+    graph = sample(graph)
+    info = replace(info, portions=weigh(graph, join_tensors(files.headers, files.name)), state=graph.state)
+    text, step_bytes = Text(graph), sum(each.step_bytes for each in info.portions)
+
+    def load(choice: DeviceChoice) -> "closing[Backend]":
+        plan = plan_on(choice, info, LENGTH, 512, None)
+        if plan.device != choice.device:
+            raise OutOfVideoMemory(plan.reason)
+        return closing(loading.build(plan, graph, files, text.sizes, default_threads(), lambda stage, fraction: None))
+
+    with load(DeviceChoice(card, "", kernels)) as backend:
+        read = _logits(backend, text.span(0, 0, LENGTH, CHECKED))
+        for way, logits in _other_ways(backend, text):
+            _compare(logits, read, AGAINST_ITSELF, f"its results for {way} differ from those for a prompt")
+        card_speed = step_bytes / _step_seconds(backend, text)
+    with load(DeviceChoice(processor(), "")) as backend:
+        wanted = _logits(backend, text.span(0, 0, LENGTH, CHECKED))
+        _compare(read, wanted, AGAINST_THE_CPU, "its results differ from the processor's")
+        return {"card_speed": card_speed, "cpu_speed": step_bytes / _step_seconds(backend, text)}
+
+
+def answer(question: dict[str, Any]) -> dict[str, Any]:
+    try:
+        if "describe" in question:
+            return describe(question["describe"])
+        return try_out(question["path"], Device(**question["card"]), question["kernels"])
+    except Exception as error:  # whatever it is, it is a no
+        lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+        # A full card, a full disk or a missing compiler may be gone at the next load.
+        passing = isinstance(error, OutOfVideoMemory | OSError | MemoryError) or "C compiler" in str(error)
+        return {"problem": lines[0].rstrip(".")[:300]} | ({"passing": True} if passing else {})
+
+
+if __name__ == "__main__":
+    print(f"\n{ANSWER}{json.dumps(answer(json.loads(sys.argv[1])))}")
