@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fireside_engine.ops import Floats, Shortlist
 from fireside_engine.requests import Choice, Sampling
-from fireside_engine.runtime.sampling import choose, penalise
+from fireside_engine.runtime.sampling import choose, penalised
 
 
 def whole_row(logits: Floats | Shortlist) -> Floats:
@@ -40,8 +40,9 @@ def choose_among(
     if any(penalties):
         first = max(len(history) - sampling.penalty_window, 0) if sampling.penalty_window >= 0 else 0
         history = np.concatenate([history[:first], places(history[first:])])
-    if np.count_nonzero(penalise(logits, history, sampling) > listed.floor) < needed:
-        return None
+    with penalised(logits, history, sampling) as scores:
+        if np.count_nonzero(scores > listed.floor) < needed:
+            return None
     choice = choose(logits, history, sampling, seed, alternatives)
     if not alternatives:
         return Choice(int(listed.tokens[choice.token]), math.nan, ())
