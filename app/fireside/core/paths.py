@@ -15,6 +15,11 @@ def home() -> Path:
     return folder
 
 
+def cache_folder() -> Path:
+    """For what can be made again, and so stays out of backups."""
+    return home() / "cache" if os.environ.get("FIRESIDE_HOME") else platformdirs.user_cache_path("Fireside", False)
+
+
 def write_atomically(path: Path, text: str) -> None:
     """Replace a text file, so that a crash leaves either the old content or the new. Only its owner can read it."""
     path = path.resolve()  # a link stays a link

@@ -63,6 +63,8 @@ class Setting:
 # fmt: off
 SETTINGS: Mapping[str, Setting] = MappingProxyType({setting.key: setting for setting in (
     Setting("system_prompt", "System prompt", "Prompt", str, "", "Instructions that come before every chat"),
+    Setting("device", "Device", "Model", str, "auto", "What runs the model; auto takes the fastest that works",
+            choices=("auto", "cpu", "cuda", "mps", "xpu"), reload=True),
     Setting("context_size", "Context size", "Model", int, None, "How many tokens of a chat the model sees",
             16, 2**24, reload=True, per_model=True),
     Setting("rope_scaling", "Stretch", "Model", str, None, "How to reach beyond the context the model was trained on",
@@ -90,6 +92,11 @@ SETTINGS: Mapping[str, Setting] = MappingProxyType({setting.key: setting for set
     Setting("show_special", "Show special tokens", "Advanced", bool, False, "Show control tokens in replies"),
     Setting("template", "Chat template", "Advanced", str, None, "Jinja source that replaces the model file's template",
             reload=True, per_model=True),
+    Setting("serve", "Serve to other programs", "Window", bool, False,
+            "An OpenAI-compatible API for the loaded model, on this computer only"),
+    Setting("port", "Port", "Window", int, 8080, "Where the server listens", 1, 65535),
+    Setting("resume_space", "Disk cache", "Window", float, 4.0,
+            "Space for what was read of long chats, so that they resume at once; 0 is off", 0, 10_000),
     Setting("theme", "Theme", "Window", str, "system", "The window's colours", choices=("system", "light", "dark")),
     Setting("text_size", "Text size", "Window", int, 15, "The size of chat text, in pixels", 10, 32),
     Setting("show_doubt", "Tint unsure words", "Window", bool, False, "Tint words that the model was unsure of"),
@@ -102,9 +109,8 @@ MODEL_SETTINGS = tuple(setting for setting in SETTINGS.values() if setting.group
 
 def engine_arguments(values: Values) -> dict[str, Any]:
     """The keyword arguments of Engine."""
-    return {
-        key: values[key] for key in ("context_size", "batch_size", "threads", "speculate", "template", "rope_scaling")
-    }
+    keys = ("device", "context_size", "batch_size", "threads", "speculate", "template", "rope_scaling")
+    return {key: values[key] for key in keys}
 
 
 def sampling(values: Values, defaults: Sampling) -> Sampling:

@@ -7,7 +7,7 @@ import re
 import sqlite3
 import struct
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -272,19 +272,23 @@ class Store:
             statement = "UPDATE messages SET deleted = ? WHERE id = ?"
             self._database.executemany(statement, ((deleted, each) for each in message_ids))
 
-    def purge(self) -> Iterator[None]:
-        """Erase what was deleted from the file, the index and the log, in short steps. The next call resumes it."""
+    def purge(self, first: Callable[[Collection[int]], Iterable[None]] = lambda chats: ()) -> Iterator[None]:
+        """Erase what was deleted from the file, the index and the log, in short steps. The next call resumes it.
+
+        The steps of `first` erase what else is kept of the chats that lose something, while they can still be known.
+        """
         database = self._database
         chats = database.execute("SELECT id FROM chats WHERE deleted").fetchall()
         doomed = database.execute(
-            """SELECT id, text, state FROM messages WHERE deleted UNION
-            SELECT id, text, state FROM messages WHERE chat_id IN (SELECT id FROM chats WHERE deleted)"""
+            """SELECT id, text, state, chat_id FROM messages WHERE deleted UNION
+            SELECT id, text, state, chat_id FROM messages WHERE chat_id IN (SELECT id FROM chats WHERE deleted)"""
         ).fetchall()
         if chats or doomed:
             self._set_state("unmerged", True)
-        for first in range(0, len(doomed), 50):
+        yield from first({row[-1] for row in (*chats, *doomed)})
+        for start in range(0, len(doomed), 50):
             with database:
-                for message_id, text, state in doomed[first : first + 50]:
+                for message_id, text, state, _ in doomed[start : start + 50]:
                     database.execute("DELETE FROM messages WHERE id = ?", (message_id,))
                     if state != "streaming":
                         statement = "INSERT INTO search (search, rowid, text) VALUES ('delete', ?, ?)"

@@ -5,6 +5,7 @@ import datetime
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 from fireside.core.chats import Attachment
 from fireside.core.fitting import Fit, Fitter, Messages
+from fireside.core.resuming import ChatCaches
 from fireside_engine import (
     Cancelled,
     ChatTemplate,
@@ -20,6 +22,7 @@ from fireside_engine import (
     EngineError,
     Event,
     Failure,
+    MemoryPlan,
     ModelInfo,
     Reply,
     Request,
@@ -29,6 +32,7 @@ from fireside_engine import (
 )
 
 Listener = Callable[[list[Event]], None]
+LAST_SAVE_SECONDS = 0.6  # how long closing may go on saving chats' caches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +69,7 @@ class Generate:
     job: int
     request: Request
     conversation: Conversation | None = None  # if given, it makes the request's prompt
+    chat: int = 0  # whose cache on disk is brought back first, and is kept up with a reply
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,6 +113,7 @@ class Loaded:
     version: str
     tokenizer: Tokenizer
     template: ChatTemplate
+    plan: MemoryPlan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,8 +147,9 @@ class Worker:
     Jobs are numbers that the caller chooses, each used once.
     """
 
-    def __init__(self, report: Callable[[Report], None]) -> None:
-        self._report = report
+    def __init__(self, report: Callable[[Report], None], caches: ChatCaches | None = None) -> None:
+        self._report, self._caches = report, caches
+        self._resumed: dict[int, tuple[int, Sequence[int], float]] = {}  # job -> chat, prompt, seconds spent loading
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._lock = threading.Lock()  # guards the four fields below
         self._engine: Engine | None = None
@@ -185,13 +192,21 @@ class Worker:
         while True:
             if self._jobs and self._commands.empty():
                 self._step()
+            elif self._caches and self._caches.pending and self._commands.empty():
+                self._caches.save_next(self._require_engine(), lambda: not self._commands.empty())
             elif (command := self._commands.get()) is None:
+                self._save_last()
                 return self._unload()
             else:
                 try:
                     self._obey(command)
                 except Exception as error:  # the thread must outlive any one command
                     self._fail(getattr(command, "job", 0), error)
+
+    def _save_last(self) -> None:
+        deadline = time.monotonic() + LAST_SAVE_SECONDS
+        while self._caches and self._caches.pending and time.monotonic() < deadline:
+            self._caches.save_next(self._require_engine(), lambda: time.monotonic() > deadline)
 
     def _obey(self, command: Command) -> None:
         if isinstance(command, Load):
@@ -231,7 +246,7 @@ class Worker:
         logging.getLogger(__name__).info("Loaded a model: %s, %s, %d bytes, context %d", *facts)
         self._fitter = Fitter(engine.template, engine.tokenizer, engine.context_size)
         about = (engine.info, engine.context_size, engine.device, metadata.version("fireside"))
-        self._end(job, Loaded(job, path, *about, engine.tokenizer, engine.template))
+        self._end(job, Loaded(job, path, *about, engine.tokenizer, engine.template, engine.plan))
 
     def _unload(self) -> None:
         with self._lock:
@@ -241,6 +256,8 @@ class Worker:
             self._step()
         with self._lock:
             engine, self._engine, self._fitter, self._model = self._engine, None, None, 0
+        if self._caches:
+            self._caches.drop_unsaved()
         if engine:
             engine.close()
 
@@ -261,6 +278,11 @@ class Worker:
         request = command.request
         if command.conversation:
             request = dataclasses.replace(request, prompt=self._fit(command.conversation).prompt)
+        if self._caches and command.chat:
+            began = time.perf_counter()
+            self._caches.load(self._require_engine(), command.chat, request.prompt)
+            if request.max_tokens != 0:  # a draft that is read ahead is not kept
+                self._resumed[command.job] = (command.chat, request.prompt, time.perf_counter() - began)
         self._submit(command.job, request)
         self._report(Started(command.job, request.prompt))
 
@@ -296,6 +318,11 @@ class Worker:
             if (job := self._jobs.get(event.request_id)) is None:
                 continue
             renamed, listener = dataclasses.replace(event, request_id=job), self._listeners.get(job)
+            if isinstance(renamed, Reply) and self._caches and job in self._resumed:
+                chat, prompt, seconds = self._resumed[job]
+                self._caches.remember(chat, [*prompt, *renamed.tokens])
+                waited = renamed.first_token_seconds + seconds * bool(renamed.tokens)
+                renamed = dataclasses.replace(renamed, first_token_seconds=waited)
             if isinstance(event, Reply | Failure):
                 with self._lock:
                     del self._jobs[event.request_id]
@@ -320,6 +347,7 @@ class Worker:
         self._report(report)
 
     def _forget(self, job: int) -> Listener | None:
+        self._resumed.pop(job, None)
         with self._lock:
             self._stops.pop(job, None)
             return self._listeners.pop(job, None)

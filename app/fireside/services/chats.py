@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -349,8 +349,13 @@ class ChatService(QObject):
     def _purge(self) -> None:
         self._undo.clear()
         self.undoChanged.emit("")
-        self._purging = self.store.purge()
+        self._purging = self.store.purge(self._erase_caches)
         self._purge_step()
+
+    def _erase_caches(self, chats: Collection[int]) -> Iterator[None]:
+        """Also those of chats that the store does not know, as after it was set aside."""
+        caches = self.engine.caches
+        return caches.erase({*chats, *(chat for chat in caches.chats() if not self.store.chat(chat))})
 
     def _purge_step(self) -> None:
         if self._purging and next(self._purging, self) is not self:
@@ -358,7 +363,6 @@ class ChatService(QObject):
 
     def start_afresh(self, damage: str) -> None:
         """Set the damaged store aside. Ids begin again, so nothing that knows an old one may reach the new store."""
-        self.engine.worker.stop()
         self.replies.shutdown()
         self.store.start_afresh(damage)
         self._unsaved_drafts = {NEW_CHAT: self.draft}
@@ -372,6 +376,6 @@ class ChatService(QObject):
         for waiting in (self._draft_saver, self._undo_expiry, self._purge_stepper):
             waiting.stop()
         deadline = time.monotonic() + 0.7  # the next start finishes a longer purge
-        for _ in self.store.purge():
+        for _ in self.store.purge(self._erase_caches):
             if time.monotonic() > deadline:
                 break

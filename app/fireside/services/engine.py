@@ -3,20 +3,24 @@
 import collections
 import itertools
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 from PySide6.QtCore import QObject, Qt, QThread, Signal
 
 from fireside.core import worker
+from fireside.core.paths import cache_folder
 from fireside.core.remote.endpoints import RemoteModel
+from fireside.core.resuming import ChatCaches
 from fireside.core.settings import SETTINGS, Model, Settings, engine_arguments
 from fireside.core.store import Store
 from fireside.core.writing import RemoteEnd, RemotePiece
+from fireside.server import Server
 from fireside.services.remotes import RemoteService
-from fireside.services.timing import timer
-from fireside_engine import Cancelled, ModelInfo, Piece, default_threads
+from fireside.services.timing import Background, timer
+from fireside_engine import Cancelled, Device, MemoryPlan, ModelInfo, Piece, default_threads, list_devices, plan_memory
 
 # The share of the time that redrawing may use. It holds the interpreter lock, and often one of the engine's cores too.
 DRAWING_SHARE, DRAWING_SHARE_OF_SPARE_CORE = 0.025, 0.08
@@ -29,6 +33,7 @@ class EngineService(QObject):
     changed = Signal()  # the model or its state
     progressed = Signal()
     settingsChanged = Signal()
+    devicesFound = Signal()
     reported = Signal(list)  # the worker's reports about replies and measurements, in order
     _woken = Signal()
 
@@ -56,7 +61,28 @@ class EngineService(QObject):
         self._pacer = timer(self, self._drain)
         self._settled = timer(self, self._apply_settings, RELOAD_DELAY_MS)
         self._woken.connect(self._drain, Qt.ConnectionType.QueuedConnection)
-        self.worker = worker.Worker(self.receive)
+        self.caches = ChatCaches(cache_folder() / "chats", self._cache_budget())
+        self.worker = worker.Worker(self.receive, self.caches)
+        self.server = Server(self.worker)
+        self.devices: Sequence[Device] = ()
+        self._background = Background(self)
+        self._background.run(list_devices, self._devices_found)  # a card that sleeps takes a second to wake
+        self._background.run(self.caches.trim, lambda _: None)
+
+    def _devices_found(self, devices: Sequence[Device] | Exception) -> None:
+        self.devices = () if isinstance(devices, Exception) else devices
+        self.devicesFound.emit()
+
+    def plan(self, context_size: int | None) -> MemoryPlan | None:
+        """What the chosen model would take. None if its file or its device is not there."""
+        values = self.values()
+        with suppress(ValueError):
+            if self.info:
+                return plan_memory(self.info, context_size, values["batch_size"], values["device"])
+        return None
+
+    def _cache_budget(self) -> int:
+        return round(1e9 * self.values()["resume_space"])
 
     @property
     def chosen(self) -> Model | None:
@@ -89,8 +115,11 @@ class EngineService(QObject):
 
     def _apply_settings(self) -> None:
         if self.state != "unloaded" and not self._replying and self._outdated():
-            self.load(self.path)
+            self._settled.start() if self.server.busy else self.load(self.path)
         self._tune()
+        if self.caches.budget != (budget := self._cache_budget()):
+            self.caches.budget = budget
+            self._background.run(self.caches.trim, lambda _: None)
         self.settings.save()
 
     def _outdated(self) -> bool:
@@ -105,7 +134,7 @@ class EngineService(QObject):
 
     def prepare(self) -> None:
         """Have the chosen model loaded with the current settings, unless that would cut another reply short."""
-        if self.state in ("unloaded", "failed") or (self._outdated() and not self._replying):
+        if self.state in ("unloaded", "failed") or (self._outdated() and not self._replying and not self.server.busy):
             self.load(self.path)
         self._tune()
 
@@ -158,6 +187,7 @@ class EngineService(QObject):
 
     def _set_state(self, state: Literal["unloaded", "loading", "ready", "failed"], error: str = "") -> None:
         self.state, self.error = state, error
+        self.server.offer(self.model)
         self._mark()
         self.changed.emit()
 
@@ -206,7 +236,9 @@ class EngineService(QObject):
     def shutdown(self, timeout: float) -> bool:
         """Stop the worker and deliver its last reports. Says whether its thread ended."""
         self.state = "unloaded"
-        self.remotes.background.close(0)
+        self.server.stop()
+        for background in (self._background, self.remotes.background):
+            background.close(0)
         ended = self.worker.close(timeout)
         self._drain()
         self._pacer.stop()

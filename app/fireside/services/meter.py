@@ -110,7 +110,8 @@ class MeterService(QObject):
             return
         if len(fit.prompt) - self._shared(fit.prompt) >= WORTH_READING:
             self._reading_job, self._read = self._engine.new_job(), fit.prompt
-            self._engine.worker.send(worker.Generate(self._reading_job, Request(fit.prompt, max_tokens=0)))
+            request = Request(fit.prompt, max_tokens=0)
+            self._engine.worker.send(worker.Generate(self._reading_job, request, chat=self._chats.chat.id))
 
     def shutdown(self) -> None:
         self._measurer.stop()

@@ -115,10 +115,12 @@ class ModelService(QObject):
                 self._hub = Hub()
             return self._hub
 
-    def estimate_speed(self, info: ModelInfo, wanted: Callable[[], bool], then: Callable[[Any], object]) -> None:
+    def estimate_speed(
+        self, info: ModelInfo, device: str, wanted: Callable[[], bool], then: Callable[[Any], object]
+    ) -> None:
         """`then` gets tokens a second, or an exception."""
         self._processor.run(
-            lambda: wanted() and run_in_child(expected_speed, info, cancel=self._closed),
+            lambda: wanted() and run_in_child(expected_speed, info, None, device, cancel=self._closed),
             lambda speed: wanted() and then(speed),
         )
 

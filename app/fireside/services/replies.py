@@ -115,9 +115,13 @@ class ReplyService(QObject):
     def stop(self, message_ids: Sequence[int]) -> None:
         for job, running in list(self._running.items()):
             if running.writing.id in message_ids:
-                running.call.stop() if running.call else self._engine.worker.stop(job)
+                self._cancel(job)
                 if not running.started:  # there is nothing to wait for, however long the worker takes to notice
                     self._end(job, "cancelled")
+
+    def _cancel(self, job: int) -> None:
+        call = self._running[job].call
+        call.stop() if call else self._engine.worker.stop(job)
 
     def _dispatch(self) -> None:
         engine = self._engine
@@ -179,7 +183,7 @@ class ReplyService(QObject):
         )
         self._save(running.writing, running.writing.message())
         chat = None if order.prompt else conversation(order, values, model)
-        self._engine.worker.send(worker.Generate(job, request, chat))
+        self._engine.worker.send(worker.Generate(job, request, chat, running.writing.chat_id))
 
     def _handle(self, reports: list[Report]) -> None:
         touched = set()
@@ -253,8 +257,7 @@ class ReplyService(QObject):
     def shutdown(self) -> None:
         """Save what a worker that did not stop in time has left unfinished, and let go of the store."""
         for job, running in list(self._running.items()):
-            if running.call:
-                running.call.stop()
+            self._cancel(job)
             self._end(job, "cancelled" if running.call else "interrupted")
         self._save_all()
         self._unsaved.clear()

@@ -18,7 +18,7 @@ from fireside.ui.settings_panel import stretch_cost
 from fireside.ui.transcript.message import Surroundings
 from fireside.ui.transcript.view import Transcript, side_margin
 from fireside.ui.widgets import Button, Label, column, row, rule
-from fireside_engine import ContextOverflow, plan_memory
+from fireside_engine import ContextOverflow
 
 _COMMAND_KEYS = Qt.KeyboardModifier.ControlModifier | Qt.KeyboardModifier.AltModifier | Qt.KeyboardModifier.MetaModifier
 
@@ -124,6 +124,10 @@ class ChatPage(QWidget):
             if engine.info and any(values[key] for key in ("context_size", "rope_scaling", "template")):
                 reset = functools.partial(engine.set, context_size=None, rope_scaling=None, template=None)
                 remedies.insert(0, (self.tr("Reset its context and template"), reset))
+            if values["device"] != "auto":
+                remedies.insert(0, (self.tr("Pick the device automatically"), lambda: engine.set(device="auto")))
+            elif engine.info and any(each.is_card and not each.problem for each in engine.devices):
+                remedies.insert(0, (self.tr("Use the processor"), lambda: engine.set(device="cpu")))
             self.notices.tell("model", engine.error, *remedies, problem=True)
         elif engine.model and (engine.model.template.problem or engine.model.template.origin in ("guessed", "none")):
             template = engine.model.template
@@ -150,7 +154,7 @@ class ChatPage(QWidget):
             )
             again()
 
-        if size > 8 * info.trained_context or not plan_memory(info, size, engine.values()["batch_size"]).fits:
+        if size > 8 * info.trained_context or not ((plan := engine.plan(size)) and plan.fits):
             said += " " + self.tr("This model cannot hold that much on this computer, so shorten or split the text.")
             remedy = self._other_model()
         elif stretched:

@@ -48,7 +48,9 @@ class Header(QWidget):
         self.notes = Button("", "link", lambda: dialogs.show_model(self, engine))
         self.chats = Button("", "quiet", icon="sidebar", name=self.tr("Show or hide the chat list"))
         self.settings = Button(self.tr("Settings"), "quiet")
-        items = (self.chats, self.switcher, 4, self.progress, self.stop, self.notes, None, self.settings)
+        self.serving = Button(self.tr("Serving"), "link")
+        self.serving.hide()
+        items = (self.chats, self.switcher, 4, self.progress, self.stop, self.notes, None, self.serving, self.settings)
         self.setLayout(row(*items, spacing=6, margins=(12, 11, 14, 11)))
         engine.changed.connect(self.refresh)
         engine.progressed.connect(self.refresh)
@@ -85,5 +87,6 @@ class Header(QWidget):
         if engine.info:
             menu.addAction(self.tr("About this model"), lambda: dialogs.show_model(self, engine))
         if engine.model:
-            menu.addAction(self.tr("Unload from memory"), engine.unload)
+            cuts = self.tr("Unload, and cut off the server's replies")
+            menu.addAction(cuts if engine.server.busy else self.tr("Unload from memory"), engine.unload)
         show_menu(menu, self.switcher)

@@ -76,6 +76,11 @@ class Menus(QObject):
         add(self.tr("&New chat"), window.open_chat, "Ctrl+N")
         add(self.tr("&Attach files…"), window.page.composer.choose_files, "Ctrl+O")
         add(self.tr("&Models"), window.toggle_models, "Ctrl+M")
+        add(
+            self.tr("&Serve to other programs"),
+            lambda: window.engine.set(serve=not window.serving.url),
+            checked=lambda: window.serving.url,
+        )
         menu.addSeparator()
         add(self.tr("&Import chats…"), window.import_chats)
         add(self.tr("&Export this chat…"), lambda: window.export_chats(window.chats.chat.id), enabled=self._saved)

@@ -19,6 +19,7 @@ from fireside.services.engine import EngineService
 from fireside.services.files import FileService
 from fireside.services.meter import MeterService
 from fireside.services.models import ModelService
+from fireside.services.serving import ServingService
 from fireside.services.supplies import SupplyService
 from fireside.ui import dialogs, settings_panel, sidebar, theme
 from fireside.ui.chat_page import ChatPage
@@ -26,7 +27,7 @@ from fireside.ui.editor import take_files
 from fireside.ui.menus import Menus
 from fireside.ui.models.tray import DownloadTray
 from fireside.ui.transcript.message import Surroundings
-from fireside.ui.widgets import row
+from fireside.ui.widgets import row, set_tip
 
 NARROWEST_CHAT = 500
 WARM_UP_MS = 300
@@ -45,6 +46,7 @@ class Window(QMainWindow):
         self.chats = ChatService(store, self.engine, self)
         self.meter, self.files = MeterService(self.chats, self), FileService(self.chats, self)
         self.supplies, self.models = SupplyService(self), ModelService(self)
+        self.serving = ServingService(self.engine, self)
         values = settings.values()
         theme.apply_theme(values["theme"])
         around = Surroundings(self.chats, self.supplies, self._usable_models, values["text_size"], values["show_doubt"])
@@ -77,6 +79,8 @@ class Window(QMainWindow):
         page.header.modelChosen.connect(self.use_model)
         page.header.chats.clicked.connect(self.toggle_chats)
         page.header.settings.clicked.connect(self.toggle_settings)
+        page.header.serving.clicked.connect(self.show_server)
+        self.serving.changed.connect(self._serving_changed)
         page.composer.editor.filesGiven.connect(self._take_files)
         self.chats.pathChanged.connect(self._refocus)
         self.chats.saveFailed.connect(self.report)
@@ -107,6 +111,7 @@ class Window(QMainWindow):
             engine.load(Path(last))
         elif not self.chats.chat.id:
             self.show_models()
+        self.serving.apply()
         QTimer.singleShot(WARM_UP_MS, self, self.page.transcript.warm_up)
 
     def raise_with(self, model: Path | None) -> None:
@@ -230,6 +235,20 @@ class Window(QMainWindow):
         self._pages.setCurrentWidget(self.page)
         self.engine.set(show_settings=hidden)
 
+    def show_server(self) -> None:
+        if self.panel is None or self.panel.isHidden():
+            self.toggle_settings()
+        if panel := self.panel:
+            QTimer.singleShot(0, panel, lambda: panel.scroller.ensureWidgetVisible(panel.numbers["port"]))
+
+    def _serving_changed(self) -> None:
+        self.page.header.serving.setVisible(bool(self.serving.url))
+        set_tip(self.page.header.serving, self.serving.url or "")
+        self.page.notices.dismiss("server")
+        if self.serving.problem:
+            remedy = (self.tr("Change the port"), self.show_server)
+            self.page.notices.tell("server", self.serving.problem, remedy, problem=True)
+
     def _apply_look(self) -> None:
         values = self.engine.values()
         look = (values["theme"], QGuiApplication.styleHints().colorScheme(), values["text_size"], values["show_doubt"])
@@ -245,7 +264,7 @@ class Window(QMainWindow):
         if chats and settings and self.width() < sidebar.WIDTH + NARROWEST_CHAT + settings_panel.WIDTH:
             chats, settings = self._chats_first, not self._chats_first
         if settings and self.panel is None:
-            self.panel = settings_panel.SettingsPanel(self.engine)
+            self.panel = settings_panel.SettingsPanel(self.engine, self.serving)
             self._columns.addWidget(self.panel)
         self.sidebar.setVisible(chats)
         if self.panel:

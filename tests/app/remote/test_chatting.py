@@ -59,6 +59,7 @@ def test_a_setting_is_sent_or_greyed_out(user, endpoint, connect, owner, sent, g
     panel = user.panel()
     off = {key for key, control in (panel.numbers | panel.switches).items() if not control.isEnabled()}
     assert off == grey | {"context_size", "batch_size", "threads", "speculate", "show_special"}
+    assert not panel.device.isEnabled()
 
 
 def test_alternatives_continue_and_rivals(user, endpoint, connect):

@@ -20,6 +20,7 @@ from fireside_engine import (
     ModelInfo,
     converted_header,
     inspect_headers,
+    list_devices,
     parse_header,
     plan_memory,
 )
@@ -50,13 +51,28 @@ def free_memory() -> int:
     return psutil.virtual_memory().available + psutil.Process().memory_info().rss
 
 
-def plan(info: ModelInfo, context_size: int | None = None) -> MemoryPlan:
-    return replace(plan_memory(info, context_size), available=free_memory())
+def room_for_weights() -> int:
+    """Main memory, and that of a card which has its own."""
+    cards = (each.free for each in list_devices() if each.is_card and each.kind != "mps" and not each.problem)
+    return free_memory() + max(cards, default=0)
+
+
+def usable(device: str) -> str:
+    """The device of the settings, unless it has left the computer."""
+    return device if any(each.kind == device and not each.problem for each in list_devices()) else "auto"
+
+
+def plan(info: ModelInfo, context_size: int | None = None, device: str = "auto") -> MemoryPlan:
+    planned = plan_memory(info, context_size, device=device)
+    shared = planned.video if planned.device.kind == "mps" else 0
+    return replace(planned, available=free_memory() - shared)
 
 
 def memory_words(planned: MemoryPlan) -> str:
     needed, free = figures.size(planned.total), figures.size(planned.available)
     words = f"Uses {needed} of {free} free" if planned.fits else f"Needs {needed}, and only {free} is free"
+    if planned.video:
+        words += f", and {figures.size(planned.video)} on the {planned.device.name}"
     return f"{words}, with a context of {planned.context_size:,} tokens"
 
 

@@ -42,7 +42,7 @@ class RemoteModel:
 
 
 def clean_address(typed: str) -> str:
-    """The base of the API, from a host or any of its usual addresses. A refusal does not repeat it: it may hold a key."""
+    """The base of the API, from a host or any of its usual addresses. Errors never repeat it: it may hold a key."""
     text = typed.strip().strip("\"'<>")
     try:
         parts = urlsplit(text if "://" in text else f"//{text}")

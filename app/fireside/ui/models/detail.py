@@ -11,7 +11,8 @@ from fireside.core.models.downloads import Download
 from fireside.core.models.errors import ModelsError
 from fireside.core.models.orders import Order
 from fireside.core.models.repository import Offer, Reference, Repository
-from fireside.core.models.verdict import free_memory, inspect_offer
+from fireside.core.models.verdict import inspect_offer, room_for_weights
+from fireside.core.settings import Settings
 from fireside.services.models import ModelService
 from fireside.ui import theme
 from fireside.ui.models.choices import Choices
@@ -89,7 +90,7 @@ class RepositoryView(QStackedWidget):
 
     def show_repository(self, repository: Repository, choice: str | None) -> None:
         self.clear()
-        memory = free_memory()
+        memory = room_for_weights()
         try:
             recommended = repository.choose(None, memory)
         except ModelsError as error:
@@ -160,7 +161,7 @@ class RepositoryView(QStackedWidget):
         if isinstance(result, ModelError):
             self.verdict.say("Does not run in Fireside", str(result), "bad", blanks=True)
         else:
-            self.verdict.judge(result)
+            self.verdict.judge(result, device=Settings().values()["device"])
         self._show_action()
 
     def _fail(self, error: ModelsError) -> None:

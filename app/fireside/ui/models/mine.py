@@ -151,7 +151,8 @@ class EntryView(Page):
         self.entry, info = entry, entry.info
         self.name.setText(entry.name)
         if info:
-            self.verdict.judge(info, Settings().values(entry.path)["context_size"])
+            chosen = Settings().values(entry.path)
+            self.verdict.judge(info, chosen["context_size"], chosen["device"])
         else:
             self.verdict.say("Does not run in Fireside", str(entry.problem), "bad")
         self.chat.setVisible(bool(info))

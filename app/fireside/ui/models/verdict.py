@@ -1,23 +1,18 @@
 """The verdict card: whether a model runs, the memory that it takes, and how fast it will be on this computer."""
 
 from PySide6.QtCore import Qt
-from PySide6.QtGui import QWheelEvent
-from PySide6.QtWidgets import QSlider, QWidget
+from PySide6.QtWidgets import QWidget
 
 from fireside.core.models import figures, verdict
 from fireside.core.settings import SETTINGS
 from fireside.services.models import ModelService
 from fireside.ui.models.parts import holding, joined, prose, show_text
+from fireside.ui.number_control import Slider
 from fireside.ui.widgets import Card, Label, ProgressBar, column, row, rule, set_role
 from fireside_engine import ModelInfo
 
 # Tokens a second, and what they feel like. People read about five.
 _PACES = ((40, "Almost instant"), (10, "Faster than you read"), (4, "About as fast as you read"))
-
-
-class _Slider(QSlider):
-    def wheelEvent(self, event: QWheelEvent) -> None:
-        event.ignore()  # the wheel scrolls the page
 
 
 class VerdictCard(Card):
@@ -27,13 +22,14 @@ class VerdictCard(Card):
         self.info: ModelInfo | None = None
         self.chosen_context: int | None = None
         self._contexts: list[int] = []
+        self._device = "auto"
         self._light = Card("light")
         self._light.setFixedSize(10, 10)
         self.headline, self.reason, self.notes = prose(role="heading"), prose(role="muted"), prose(role="small")
         self.memory, self.memory_note, self._bar = Label(role="figure"), prose(role="small"), ProgressBar("Memory")
         self.speed, self.speed_note = Label(role="figure"), prose(role="small")
         self.context, self.context_note = Label(role="figure"), prose(role="small")
-        self.slider = _Slider(Qt.Orientation.Horizontal)
+        self.slider = Slider(Qt.Orientation.Horizontal)
         self.slider.setPageStep(1)
         self.slider.setAccessibleName("Context size")
         self.slider.valueChanged.connect(self._choose_context)
@@ -65,9 +61,10 @@ class VerdictCard(Card):
         self._figures.setVisible(blanks)
         self._set_headline(headline, reason, light)
 
-    def judge(self, info: ModelInfo, context: int | None = None) -> None:
+    def judge(self, info: ModelInfo, context: int | None = None, device: str = "auto") -> None:
         self.info, self.chosen_context = info, None
-        default = verdict.plan(info, context).context_size
+        self._device = device = verdict.usable(device)
+        default = verdict.plan(info, context, device).context_size
         longest = min(info.trained_context, int(SETTINGS["context_size"].high))
         self._contexts = sorted({default, longest, *(1 << power for power in range(9, longest.bit_length()))})
         self.slider.blockSignals(True)
@@ -80,7 +77,7 @@ class VerdictCard(Card):
         self.speed_note.setText("Timing this computer")
         self._figures.setEnabled(True)
         self._figures.show()
-        self._service.estimate_speed(info, lambda: self.info is info, self._show_speed)
+        self._service.estimate_speed(info, self._device, lambda: self.info is info, self._show_speed)
 
     def _choose_context(self, step: int) -> None:
         if self.info:
@@ -88,17 +85,24 @@ class VerdictCard(Card):
             self._show_plan(self.info, self.chosen_context)
 
     def _show_plan(self, info: ModelInfo, context: int) -> None:
-        plan = verdict.plan(info, context)
-        self.memory.setText(figures.size(plan.total))
-        self.memory_note.setText(f"of {figures.size(plan.available)} free")
-        self._bar.set_fraction(plan.total / max(1, plan.available))
+        plan = verdict.plan(info, context, self._device)
+        needed, free = (plan.video, plan.device.free) if plan.video and plan.fits else (plan.total, plan.available)
+        note = f"of {figures.size(free)} free"
+        if plan.video and plan.fits:
+            note = f"of {figures.size(free)} of free video memory, and {figures.size(plan.total)} of main memory"
+        self.memory.setText(figures.size(needed))
+        self.memory_note.setText(note)
+        self._bar.set_fraction(needed / max(1, free))
         set_role(self._bar, "" if plan.fits else "full")
         self.context.setText(f"{context:,}")
         self.context_note.setText(f"tokens, or {figures.rate(0.75 * context)} words")
         facts = joined(info.family, info.quantisation, f"{figures.amount(info.parameters)} parameters")
-        if plan.fits:
+        if plan.fits and plan.video:
+            share = f"{plan.on_card:.0%} of the work is on the {plan.device.name}"
+            self._set_headline("Runs on this computer", joined(facts, share), "good")
+        elif plan.fits:
             self._set_headline("Runs on this computer", facts, "good")
-        elif verdict.plan(info, self._contexts[0]).fits:
+        elif verdict.plan(info, self._contexts[0], self._device).fits:
             self._set_headline("Runs with a shorter context", "Shorten the context, or close other apps.", "warning")
         else:
             self._set_headline("Too large for the free memory", "Take a smaller model, or close other apps.", "bad")
