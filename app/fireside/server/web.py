@@ -152,7 +152,7 @@ class _Routes:
             try:
                 outcome.set_result(work())
             except Exception as error:
-                outcome.set_exception(error)
+                outcome.set_exception(_refusal(error))
 
         def release(finished: asyncio.Future[Result]) -> None:
             finished.exception()  # which counts as heard, also if the client has gone
@@ -234,7 +234,8 @@ def _small(body: Json, status: int = 200) -> web.Response:
 
 def _refusal(error: Exception) -> Refusal:
     if isinstance(error, Refusal):
-        return error
+        error.__context__ = None  # frames would keep the request's body alive until the next full collection
+        return error.with_traceback(None)
     if isinstance(error, ContextOverflow):
         numbers = {"n_prompt_tokens": error.prompt_tokens, "n_ctx": error.context_size}
         return Refusal(str(error), None, 400, type="exceed_context_size_error", **numbers)
