@@ -141,9 +141,37 @@ def test_speculation_changes_nothing_but_the_number_of_steps(path, family, sampl
         while guessing.busy:
             events, steps = guessing.step(), steps + 1
         assert events[-1].choices == plain.complete([asked])[0].choices
-        assert steps < 150 or family == "qwen35"
+        assert steps < 150 or family == "qwen35"  # which does not repeat itself
         follow_up = [*asked.prompt, *events[-1].tokens[:150], 5]
         assert reply(guessing, follow_up).choices == cold(plain, follow_up).choices
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen35", "lfm2"])
+def test_any_drafter_gives_the_same_reply_and_a_sound_cache(path, family):
+    random, lessons = np.random.default_rng(0), []
+
+    class Fallible:
+        def propose(self, tokens):
+            truth = (asked.prompt + expected.tokens)[len(tokens) :][: random.integers(8)]
+            return [token if random.random() < 0.8 else token ^ 1 for token in truth]
+
+        def learn(self, proposed, accepted):
+            lessons.append((proposed, accepted))
+
+    with Engine(write_model(path, family), 200) as plain, Engine(path, 200, speculate=True, cache_bytes=0) as guessing:
+        for length in (100, 101, 102):
+            asked = request(random_tokens(20), length)
+            expected = plain.complete([asked])[0]
+            number = guessing.submit(asked)
+            guessing._sequences[number].drafter = Fallible()
+            assert drain(guessing)[number].choices == expected.choices
+            follow_up = [*asked.prompt, *expected.tokens, 5]
+            resumed = reply(guessing, follow_up)
+            assert resumed.choices == cold(plain, follow_up).choices
+            assert resumed.cached_tokens >= len(follow_up) - 10
+            assert guessing._cache.leaks() == 0
+    assert {(7, 0), (3, 3), (4, 1)} & set(lessons)
+    assert sum(accepted for _, accepted in lessons) > 100
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen35"])

@@ -28,10 +28,11 @@ class Memory:
     pages: NDArray[np.int32]  # [pool, index]; NONE where there is no page yet, or none any more
     slot: int = NONE
     running: bool = True
+    backup: int = NONE  # a slot with the recurrent state from before the running step
 
     def units(self) -> list[NDArray[np.int32]]:
         """What it holds in each pool, the slots last."""
-        return [row[row != NONE] for row in (*self.pages, np.array([self.slot], np.int32))]
+        return [row[row != NONE] for row in (*self.pages, np.array([self.slot, self.backup], np.int32))]
 
 
 def common_length(one: NDArray[np.int32], other: NDArray[np.int32]) -> int:
@@ -116,6 +117,17 @@ class Cache:
                 self.pools[pool].release(memory.pages[pool, first:last], running=True)
                 memory.pages[pool, first:last] = NONE
         memory.length = length
+
+    def back_up(self, memory: Memory) -> None:
+        """Copy the recurrent state before a step that may have to be taken back."""
+        memory.backup = self._take(self._slots)
+        self._copy(self._slots, memory.slot, memory.backup)
+
+    def drop_backup(self, memory: Memory, restore: bool) -> None:
+        if restore:
+            memory.slot, memory.backup = memory.backup, memory.slot
+        self.pools[self._slots].release(np.array([memory.backup]), running=True)
+        memory.backup = NONE
 
     def snapshot(self, memory: Memory, length: int, final: bool = False) -> None:
         """Keep the state after `length` tokens, which are computed but need not be committed yet.

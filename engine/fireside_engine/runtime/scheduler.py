@@ -14,7 +14,7 @@ from fireside_engine.errors import DeviceError, EngineError, ModelError
 from fireside_engine.ops import PAGE, Backend, Floats, Logits, Shortlist, Span
 from fireside_engine.runtime.cache import Cache, Memory, common_length
 from fireside_engine.runtime.disk import Folder
-from fireside_engine.runtime.drafts import Drafter
+from fireside_engine.runtime.drafts import Drafter, Echo
 from fireside_engine.runtime.pages import MAX_SEQUENCES, WINDOW_CHUNK, units_needed
 
 INTERRUPTED = "The request was lost when an exception interrupted the engine."
@@ -44,7 +44,7 @@ class Sequence:
     length: int  # of the tokens that are known
     logits_from: int  # the first position whose logits the client sees; past the prompt, it is only read
     marks: set[int] = field(default_factory=set)  # lengths at which to keep a snapshot
-    drafter: Drafter = field(default_factory=Drafter)
+    drafter: Drafter = field(default_factory=Echo)
     memory: Memory | None = None
     reading: bool = True  # it is working through known tokens, and not yet writing new ones
     cancelled: bool = False
@@ -61,7 +61,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self._state = cache.state
         self._windowed = any(cache.state.windows)
-        self._speculate = speculate and not cache.state.slot_size  # recurrent state cannot take back a wrong guess
+        self._speculate = speculate
         self._working = Lock()
         self._lock = RLock()  # makes a cancel and the start of a step happen in one order or the other
         self._reading: list[Sequence] = []  # those whose prompt the running step reads
@@ -205,16 +205,20 @@ class Scheduler:
             if self._state.slot_size:  # recurrent state exists only at the end of a span
                 end = min([end, *(mark for mark in sequence.marks if mark > start)])
             tokens = sequence.tokens[start:end].tolist()
-            if self._speculate and not sequence.reading and len(self.running) == 1:
-                tokens += self._draft(sequence)[: room - 1]
+            if self._speculate and not sequence.reading and len(self.running) == 1 and end == sequence.length:
+                tokens += self._draft(sequence, count)[: room - count]
+                if len(tokens) > count and self._state.slot_size:
+                    self.cache.back_up(memory)
             self.cache.extend(memory, start + len(tokens))
             wanted = max(start + len(tokens) - max(start, sequence.logits_from), 0)
             batch.append((sequence, Span(tokens, start, wanted, memory.pages, memory.slot, memory.variant)))
             room -= len(tokens)
         return batch
 
-    def _draft(self, sequence: Sequence) -> list[int]:
+    def _draft(self, sequence: Sequence, unread: int) -> list[int]:
         """It ends where the reply must end, or where the sequence would become another variant."""
+        if self._state.slot_size and (unread > 1 or sequence.length in sequence.marks):
+            return []  # first catch up after a miss, or reach the state that another sequence is waiting for
         limit = len(sequence.tokens)
         if sequence.length <= self._state.threshold:
             limit = min(limit, self._state.threshold)
@@ -241,7 +245,11 @@ class Scheduler:
             self._end(sequence, error)
             return
         if end > known:
-            sequence.drafter.learn(accepted - known)
+            sequence.drafter.learn(end - known, accepted - known)
+            if self._state.slot_size:  # it cannot go back part of the way, so the next step reads the hits again
+                self.cache.drop_backup(memory, restore=accepted < end)
+                if accepted < end:
+                    sequence.logits_from, accepted = sequence.length - 1, span.start
         for mark in sorted(mark for mark in sequence.marks if span.start < mark <= accepted):
             self.cache.snapshot(memory, mark)
         self.cache.commit(memory, accepted)
