@@ -15,6 +15,7 @@ from fireside_engine.backends.cpu.layout import PANEL, layout_of
 from fireside_engine.backends.cpu.library import choose_target
 from fireside_engine.files.quantisations import QUANTISATIONS, SUPPORTED_TYPES
 from fireside_engine.files.shards import ModelFiles
+from fireside_engine.runtime.shortlists import whole_row
 from tiny import random_blocks, write_model
 
 ROWS, COLUMNS, TOKENS = 37, 512, 11
@@ -22,7 +23,8 @@ ROWS, COLUMNS, TOKENS = 37, 512, 11
 
 def run(files, graph, tokens):
     backend = CpuBackend(ops.Graph(graph), files, 64, [0], 2, lambda stage, fraction: None)
-    result = backend.forward([ops.Span(tokens, 0, len(tokens), np.zeros((0, 1), np.int32), 0, 0)]).copy()
+    rows = backend.forward([ops.Span(tokens, 0, len(tokens), np.zeros((0, 1), np.int32), 0, 0)])
+    result = np.array([whole_row(row) for row in rows])
     backend.close()
     return result
 

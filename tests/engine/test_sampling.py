@@ -6,7 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fireside_engine import ModelError, Request, Sampling
+from fireside_engine.backends.cpu.library import Library, choose_target
+from fireside_engine.backends.cpu.shortlists import KERNELS, Shortlister
 from fireside_engine.runtime.sampling import choose, penalised, top
+from fireside_engine.runtime.shortlists import choose_among
 
 PLAIN = Sampling(temperature=1.0, top_k=0, top_p=1.0)
 
@@ -141,3 +144,40 @@ def test_a_wrong_setting_is_named(wrong):
 def test_a_wrong_request_is_named(wrong):
     with pytest.raises(ValueError, match=next(iter(wrong))):
         Request(**{"prompt": [1]} | wrong)
+
+
+@pytest.fixture(scope="module")
+def shortlister():
+    library = Library(choose_target(lambda *_: None), KERNELS, 1, lambda *_: None)
+    yield Shortlister(library)
+    del library  # its machine code had to live until here
+
+
+@pytest.mark.parametrize("width", [1, 63, 64, 301, 5000, 262_147])
+def test_a_shortlist_gives_what_the_whole_row_does(shortlister, width):
+    random, used = np.random.default_rng(width), 0
+    for seed in range(30):
+        row = random.standard_normal(width, np.float32) * 4
+        row = row.round() if seed % 3 == 0 else row
+        row[-1] += 30 * (seed % 2)
+        listed = shortlister(row)
+        assert listed.tokens.tolist() == (row > listed.floor).nonzero()[0].tolist()
+        assert listed.log_total() == pytest.approx(np.logaddexp.reduce(row.astype(float)), abs=1e-5)
+        history = np.argsort(-row)[:20].astype(np.int32)
+        settings = history, Sampling(temperature=seed % 4, top_k=min(40, width), repeat_penalty=1 + seed % 5), seed, 0
+        if choice := choose_among(listed, *settings, ()):
+            assert choice.token == choose(row, *settings).token
+            used += 1
+    assert used >= 25
+
+
+@pytest.mark.parametrize("damage", [np.nan, np.inf])
+def test_a_damaged_or_flat_row_is_not_shortlisted(shortlister, damage):
+    for place in (0, 37, 500, 999):
+        row = np.random.default_rng(0).standard_normal(1000, np.float32)
+        row[place] = damage
+        assert shortlister(row) is row
+    flat = np.zeros(9000, np.float32)
+    assert shortlister(flat) is flat
+    flat[1::2] = 1
+    assert shortlister(flat) is flat

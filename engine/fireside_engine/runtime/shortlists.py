@@ -27,9 +27,11 @@ def choose_among(
     needed, count = 1 if sampling.temperature == 0 else sampling.top_k, len(listed.tokens)
     penalties = sampling.repeat_penalty - 1, sampling.presence_penalty, sampling.frequency_penalty
     # A penalty below nothing would lift unlisted tokens, and the total counts the suppressed ones.
-    if not needed or min(penalties) < 0 or alternatives > count or (alternatives and suppressed):
+    if not needed or min(penalties) < 0 or max(needed, alternatives) > count or (alternatives and suppressed):
         return None
-    logits = np.append(listed.logits, np.float32(-np.inf))  # the last stands for all the others
+    logits = listed.logits
+    if suppressed or any(penalties):
+        logits = np.append(logits, np.float32(-np.inf))  # the last stands for all the others
 
     def places(tokens: NDArray[np.int32] | Sequence[int]) -> NDArray[np.int32]:
         found = listed.tokens.searchsorted(tokens)
@@ -40,9 +42,10 @@ def choose_among(
     if any(penalties):
         first = max(len(history) - sampling.penalty_window, 0) if sampling.penalty_window >= 0 else 0
         history = np.concatenate([history[:first], places(history[first:])])
-    with penalised(logits, history, sampling) as scores:
-        if np.count_nonzero(scores > listed.floor) < needed:
-            return None
+    if logits is not listed.logits:
+        with penalised(logits, history, sampling) as scores:
+            if np.count_nonzero(scores > listed.floor) < needed:
+                return None
     choice = choose(logits, history, sampling, seed, alternatives)
     if not alternatives:
         return Choice(int(listed.tokens[choice.token]), math.nan, ())

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fireside_engine.backends.cpu import shortlists
 from fireside_engine.backends.cpu.inputs import Inputs
 from fireside_engine.backends.cpu.library import Library, cache_folder, choose_target
 from fireside_engine.backends.cpu.memory import allocate, round_up
@@ -14,7 +15,7 @@ from fireside_engine.backends.cpu.program import Program
 from fireside_engine.backends.cpu.team import SERVE, Team
 from fireside_engine.backends.stages import Stage, cut, passes
 from fireside_engine.files.shards import ModelFiles
-from fireside_engine.ops import PAGE, Experts, Floats, Graph, Op, Remember, Span
+from fireside_engine.ops import PAGE, Experts, Floats, Graph, Logits, Op, Remember, Shortlist, Span
 from fireside_engine.requests import Progress
 
 # Rows in one pass; a larger batch takes several. Few keep the activations in the cache, but experts divide them up.
@@ -45,10 +46,11 @@ class CpuBackend:
         self.signature, self._places = cache_folder(target).name, graph.places
         self.capacity, self._stages = self._inputs.every.capacity, stages or cut(graph)
         plan = Plan(graph, self._stages, files, self._inputs, self._pools, target.dot)
-        self._library = Library(target, [SERVE, *plan.kernels()], threads, report)
+        self._library = Library(target, [SERVE, *shortlists.KERNELS, *plan.kernels()], threads, report)
         plan.weights.load(files, self._library, threads, lambda fraction: report("Loading weights", fraction))
         self._program, self._routines = Program(plan.routines.values(), self._library), plan.routines
         self._counts = {op: plan.row_set(op).count for stage in self._stages for op in stage.results}
+        self._shortlist = shortlists.Shortlister(self._library)
         self._scratch_bytes = round_up(plan.scratch_bytes, 4096)
         self._team = Team(self._library, self._program.words, threads, self._scratch_bytes)
 
@@ -62,17 +64,15 @@ class CpuBackend:
             self._team.close()
             self._team = Team(self._library, self._program.words, count, self._scratch_bytes)
 
-    def forward(self, batch: Sequence[Span]) -> Floats | None:
-        parts, results = list(passes(batch, self.capacity)), []
+    def forward(self, batch: Sequence[Span]) -> Logits | None:
+        parts, results = list(passes(batch, self.capacity)), list[Floats | Shortlist]()
         for spans in parts:
             self.begin(spans)
             if not (values := self.run(self._stages[0], {})):
                 return None
             (logits,) = values.values()
-            if len(parts) == 1:
-                return logits
-            results.append(logits.copy())
-        return np.concatenate(results)
+            results += map(self._shortlist, logits if len(parts) == 1 else logits.copy())
+        return results
 
     def begin(self, spans: Sequence[Span]) -> None:
         self._inputs.fill(spans, self._team.threads)

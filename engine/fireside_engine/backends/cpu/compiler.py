@@ -17,7 +17,7 @@ from llvmlite import binding
 from fireside_engine.backends.cpu import serve
 from fireside_engine.backends.cpu.kernels import Kernel
 from fireside_engine.backends.cpu.kernels.check import SAMPLE_BYTES
-from fireside_engine.backends.cpu.library import SELF_CHECK, as_function, link, store, symbol
+from fireside_engine.backends.cpu.library import HELPER_WORDS, SELF_CHECK, as_function, link, store, symbol
 from fireside_engine.backends.cpu.memory import address
 from fireside_engine.backends.cpu.target import Target, candidates
 from fireside_engine.backends.cpu.team import SERVE
@@ -37,7 +37,7 @@ def _entry(kernel: Kernel) -> tuple[Callable[..., None], int]:
     def helper(a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int) -> None:
         body(a, b, c, d, e, f, g, h)
 
-    return (helper, 8) if declared.is_helper else (of_the_plan, 3)
+    return (helper, HELPER_WORDS) if declared.is_helper else (of_the_plan, 3)
 
 
 def compile_kernel(kernel: Kernel, target: Target) -> binding.ModuleRef:

@@ -24,6 +24,7 @@ from fireside_engine.errors import ModelError
 from fireside_engine.requests import Progress
 
 MAX_COMPILERS = 4
+HELPER_WORDS = 8  # every helper kernel takes this many, and ignores those that it has no use for
 SELF_CHECK = compare.kernel()  # it is kept only once it has run and found no difference
 _PACKAGE = Path(__file__).parents[2]
 

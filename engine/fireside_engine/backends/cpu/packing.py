@@ -10,7 +10,7 @@ import numpy as np
 from fireside_engine.backends.cpu.kernels import Kernel
 from fireside_engine.backends.cpu.kernels.weights import UNPACK_SCRATCH, repack
 from fireside_engine.backends.cpu.layout import PANEL, layout_of
-from fireside_engine.backends.cpu.library import Library
+from fireside_engine.backends.cpu.library import HELPER_WORDS, Library
 from fireside_engine.backends.cpu.memory import address, allocate, round_up
 from fireside_engine.files.shards import ModelFiles
 from fireside_engine.ops import Weight
@@ -44,7 +44,7 @@ class WeightStore:
     def __init__(self) -> None:
         self._placed: dict[Weight, Panels] = {}
         self._size = 0
-        self.arena = np.empty(0, np.uint8)
+        self.arena = allocate(0, np.uint8)
 
     def place(self, *weights: Weight) -> list[Panels]:
         """Matrices that are multiplied in turns, such as gate and up, get alternating panels."""
@@ -75,7 +75,7 @@ class WeightStore:
             files.read_into(own.data[:size], weight.name, lowest)
             starts -= lowest
             source = address(own.data)
-            pack = library.function(repack.kernel(kind=weight.type), 8)
+            pack = library.function(repack.kernel(kind=weight.type), HELPER_WORDS)
             pack(*panels.addresses(first), panels.stride, count, source, address(starts), panels.blocks, source + size)
 
         with ThreadPoolExecutor(threads, "fireside loading") as pool:

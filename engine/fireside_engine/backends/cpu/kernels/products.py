@@ -187,8 +187,8 @@ def _accumulate(form: Record, vectors: _Vectors, records: Pointer, sums: Pointer
     else:
         totals = [variable(constant(f32 if form.size == 2 else i32, 0, PANEL)) for _ in range(tokens)]
         for run in vectors.runs(form):
-            for total, value in zip(totals, add_run([each.load() for each in totals], run), strict=True):
-                total.store(value)
+            for slot, value in zip(totals, add_run([each.load() for each in totals], run), strict=True):
+                slot.store(value)
         results = [each.load() for each in totals]
     if form.size == 1:
         results = scale([], results)
