@@ -1,48 +1,115 @@
 """Print tokens per second beside llama.cpp's, as a Markdown table.
 
     python tests/benchmarks/compare.py LLAMA_BENCH MODEL.gguf ...
+    python tests/benchmarks/compare.py LLAMA_BENCH FOLDER
 
-The two take turns, so that both meet the same machine. Figures are medians over the rounds; llama.cpp's is the better
-of flash attention off and on. Ours go through the public API and include sampling, which llama-bench leaves out.
+A folder stands for the whole table of goals; models that it lacks are named and passed over. The two engines take
+turns, so that both meet the same machine. Figures are medians over the rounds; llama.cpp's is the better of flash
+attention off and on. Ours go through the public API and include sampling, which llama-bench leaves out.
+
+The last column is the bytes that a step must read, as a share of what plain reading gives just before and after it.
 """
 
 import argparse
 import json
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
+import numba
+import numpy as np
+
 from fireside_engine import Engine, benchmark
+from fireside_engine.backends.cpu.memory import allocate
+from fireside_engine.files.quantisations import QUANTISATIONS
+from fireside_engine.runtime.pages import PAGE, unit_bytes
+
+TESTS = ("pp512", "tg128", "pp4096", "tg128@4096")
+GOALS = {
+    "smol360-Q4_0": (2.8, 2, 2.5, 3),
+    "random1b-Q4_K_M": (2.5, 1.6, 2.4, 2.4),
+    "gemma270-Q4_K_M": (2.5, 2, 2, 2),
+    "smol360-Q8_0": (1.8, 1.7, 2, 2),
+    "smol360-F16": (1, 1.3),
+    **{f"{shape}-Q4_K_M": (2, 1.5) for shape in ("qwen35_0.8b", "qwen35_35b_cut", "llama_8b")},
+    **{f"llama_1b-{kind}": (2, 1.4) for kind in QUANTISATIONS},
+}
+SLOW = 3  # seconds; a test that takes us longer gets one round, and llama.cpp no warm-up, which would double its time
 
 
-def llama_bench(program, model, test, threads):
+@numba.njit(nogil=True)
+def touch(streams):
+    """Reads a number of each line of the cache, from several streams at once: the fastest way that we know to read."""
+    total = 0
+    for at in range(0, streams.shape[1], 8):
+        for stream in range(len(streams)):
+            total += streams[stream, at]
+    return total
+
+
+def bandwidth(memory):
+    """Bytes per second, over about a third of a second."""
+    with ThreadPoolExecutor(len(memory)) as pool:
+        start = time.perf_counter()
+        list(pool.map(lambda streams: [touch(streams) for _ in range(16)], memory))
+        return 16 * memory.nbytes / (time.perf_counter() - start)
+
+
+def step_bytes(info, depth):
+    """Weights, the keys and values that attention sees, and recurrent state."""
+    *pages, slot = unit_bytes(info.state)
+    seen = [min(depth, window or depth) for window in info.state.windows]
+    return info.step_bytes + slot + sum(size * count / PAGE for size, count in zip(pages, seen, strict=True))
+
+
+def llama_bench(program, model, options):
     """Tokens per second with flash attention off and on."""
-    count, _, depth = test[2:].partition("@")
-    prompt, reply = (count, "0") if test.startswith("pp") else ("0", count)
-    options = ["-p", prompt, "-n", reply, "-d", depth or "0", "-t", str(threads), "-fa", "0,1", "-r", "1", "-o", "json"]
-    output = subprocess.run([program, "-m", model, *options], check=True, capture_output=True).stdout
-    return [run["avg_ts"] for run in json.loads(output)]
+    command = [program, "-m", model, *map(str, options), "-fa", "0,1", "-r", "1", "-o", "json"]
+    return [run["avg_ts"] for run in json.loads(subprocess.run(command, check=True, capture_output=True).stdout)]
+
+
+def compare(options, model, test, memory):
+    count, depth = map(int, f"{test[2:]}@0".split("@")[:2])
+    reading, ours, theirs, shares = test.startswith("pp"), [], [], []
+    flags = ["-p", count * reading, "-n", count * (not reading), "-d", depth, "-t", options.threads]
+    with Engine(model, context_size=count + depth + 1, threads=options.threads, device="cpu") as engine:
+        for _ in range(options.rounds):
+            before = 0 if reading else bandwidth(memory)
+            ours += benchmark(engine, test, repeats=1)
+            if not reading:
+                shares.append(ours[-1] * step_bytes(engine.info, depth + count // 2) * 2 / (before + bandwidth(memory)))
+            slow = depth > 1024 or count / ours[0] > SLOW * (1 if reading else 3)
+            theirs.append(llama_bench(options.llama_bench, model, flags + ["--no-warmup"] * (slow and reading)))
+            if slow:
+                break
+    own, other = median(ours), max(map(median, zip(*theirs, strict=True)))
+    goal = dict(zip(TESTS, GOALS.get(model.stem, ()))).get(test, "")
+    share = f"{median(shares):.0%}" if shares else ""
+    print(f"| {model.stem} | {test} | {own:.1f} | {other:.1f} | {own / other:.2f} | {goal} | {share} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("llama_bench")
     parser.add_argument("models", nargs="+", type=Path)
-    parser.add_argument("--tests", default="pp512,tg128", help="such as pp4096,tg128@4096")
+    parser.add_argument("--tests", help="such as pp4096,tg128@4096; by default, those that have a goal")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    print("| Model | Test | Fireside | llama.cpp | Ratio |\n|---|---|---:|---:|---:|")
-    for model in options.models:
-        for test in options.tests.split(","):
-            context = sum(map(int, test[2:].split("@"))) + 1
-            ours, theirs = [], []
-            with Engine(model, context_size=context, threads=options.threads, device="cpu") as engine:
-                for _ in range(options.rounds):
-                    ours += benchmark(engine, test, repeats=1)
-                    theirs.append(llama_bench(options.llama_bench, model, test, options.threads))
-            own, other = median(ours), max(map(median, zip(*theirs, strict=True)))
-            print(f"| {model.stem} | {test} | {own:.1f} | {other:.1f} | {own / other:.2f} |", flush=True)
+    memory = allocate(64 << 20, np.int64)[: (64 << 20) // (4 * options.threads) * 4 * options.threads]
+    memory = memory.reshape(options.threads, 4, -1)
+    memory[:] = 1
+    touch(memory[0])
+    print("| Model | Test | Fireside | llama.cpp | Ratio | Goal | Of bandwidth |\n|---|---|---:|---:|---:|---:|---:|")
+    for given in options.models:
+        for model in [given / f"{name}.gguf" for name in GOALS] if given.is_dir() else [given]:
+            if not model.exists():
+                print(f"| {model.stem} | missing |")
+                continue
+            for test in options.tests.split(",") if options.tests else TESTS[: len(GOALS.get(model.stem, ())) or 2]:
+                compare(options, model, test, memory)
 
 
 if __name__ == "__main__":
