@@ -126,6 +126,7 @@ def main():
     options = parser.parse_args()
     requests = make_requests(options)
     flags = ["--threads", str(options.threads), "--context-size", str(options.prompt + options.reply)]
+    flags += ["--device", "cpu", "--no-speculate"]  # replies to random prompts repeat, which guessing would flatter
     with tempfile.TemporaryDirectory() as home, serving(options.model, Path(home), *flags) as running:
         speed, sound = asyncio.run(load(running, options, requests))
     if options.api:
