@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fireside.core.chats import Attachment
+from fireside.core.language import tr
 
 LARGEST_FILE = 100_000_000  # bytes, and for an archive its unpacked size too
 LONGEST_TEXT = 2_000_000  # characters: about half a million tokens
@@ -21,21 +22,23 @@ def read_document(path: Path) -> Attachment:
     name = path.name.encode(errors="replace").decode()
     try:
         if not path.is_file():
-            raise DocumentError("it is not a file" if path.exists() else "it does not exist")
+            raise DocumentError(tr("it is not a file") if path.exists() else tr("it does not exist"))
         reader = {".pdf": _pdf, ".docx": _docx}.get(path.suffix.lower())
         _limit(path.stat().st_size, LARGEST_FILE if reader else 4 * LONGEST_TEXT, "bytes")
         text, origin = reader(path) if reader else decode(path.read_bytes())
         _limit(len(text), LONGEST_TEXT, "characters")
         if not text.strip():
-            raise DocumentError("it is empty")
+            raise DocumentError(tr("it is empty"))
     except (DocumentError, OSError, UnicodeError) as error:
-        raise DocumentError(f"{name} cannot be attached: {getattr(error, 'strerror', None) or error}.") from error
+        raise DocumentError(
+            tr("{} cannot be attached: {}.").format(name, getattr(error, "strerror", None) or error)
+        ) from error
     return Attachment(name, text.replace("\r\n", "\n").replace("\r", "\n").strip("\n"), origin)
 
 
 def _limit(size: int, most: int, unit: str) -> None:
     if size > most:
-        raise DocumentError(f"it has {size:,} {unit} or more, and the limit is {most:,}")
+        raise DocumentError(tr("it has {:,} {} or more, and the limit is {:,}").format(size, tr(unit), most))
 
 
 def decode(data: bytes) -> tuple[str, str]:
@@ -49,7 +52,7 @@ def decode(data: bytes) -> tuple[str, str]:
     uncoloured = re.sub(rb"\x1b\[[0-9;]*[mK]", b"", data)  # a terminal's colour codes would pass for binary data
     encoding = chardet.detect(uncoloured, encoding_era=chardet.EncodingEra.MODERN_WEB, **options)["encoding"]
     if encoding is None:
-        raise DocumentError("it is not text, PDF or DOCX")
+        raise DocumentError(tr("it is not text, PDF or DOCX"))
     return data.decode(encoding), encoding.upper()
 
 
@@ -66,11 +69,15 @@ def _pdf(path: Path) -> tuple[str, str]:
                 _limit(length := length + len(pages[-1]), LONGEST_TEXT, "characters")
     except pypdfium2.PdfiumError as error:
         locked = error.err_code == pypdfium2.raw.FPDF_ERR_PASSWORD
-        raise DocumentError("it is locked with a password" if locked else "it is damaged, or not a PDF") from error
+        raise DocumentError(
+            tr("it is locked with a password") if locked else tr("it is damaged, or not a PDF")
+        ) from error
     if not any(pages):
-        raise DocumentError("it has no text, so it is probably a scan. Run it through text recognition (OCR) first")
-    blank = f", {pages.count('')} without text" if "" in pages else ""
-    return "\n\n".join(filter(None, pages)), f"PDF, {len(pages)} page{'s' * (len(pages) != 1)}{blank}"
+        raise DocumentError(tr("it has no text, so it is probably a scan. Run it through text recognition (OCR) first"))
+    blank = tr(", {} without text").format(pages.count("")) if "" in pages else ""
+    return "\n\n".join(filter(None, pages)), (tr("PDF, {} pages") if pages[1:] else tr("PDF, {} page")).format(
+        len(pages)
+    ) + blank
 
 
 def _docx(path: Path) -> tuple[str, str]:
@@ -81,8 +88,8 @@ def _docx(path: Path) -> tuple[str, str]:
             _limit(sum(member.file_size for member in archive.infolist()), LARGEST_FILE, "bytes")
         body = docx.Document(str(path)).element.body
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
-        raise DocumentError("it is locked with a password, damaged, or not a Word document") from error
-    return "\n".join(_lines(body)), "Word, without headers, footnotes and comments"
+        raise DocumentError(tr("it is locked with a password, damaged, or not a Word document")) from error
+    return "\n".join(_lines(body)), tr("Word, without headers, footnotes and comments")
 
 
 def _lines(element: Any) -> Iterator[str]:

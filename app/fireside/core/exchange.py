@@ -14,6 +14,7 @@ import pydantic
 
 from fireside.core.chats import Chat, Message, Token, Tree, title_for
 from fireside.core.documents import DocumentError, decode
+from fireside.core.language import tr
 from fireside.core.markdown import parser
 from fireside.core.paths import write_atomically
 from fireside.core.settings import MODEL_SETTINGS
@@ -63,7 +64,7 @@ def export_chats(database: Path, chat_ids: Sequence[int], target: Path) -> None:
             text = json.dumps({"fireside": FORMAT, "chats": packed}, default=vars, ensure_ascii=False)
         elif target.suffix.lower() in (".html", ".htm"):
             body = "\n".join(part for chat, tree in chats for part in _html(chat, tree))
-            text = _PAGE.format(title=html.escape(chats[0][0].title if len(chats) == 1 else "Chats"), body=body)
+            text = _PAGE.format(title=html.escape(chats[0][0].title if len(chats) == 1 else tr("Chats")), body=body)
         else:
             text = "\n\n".join(part for chat, tree in chats for part in _markdown(chat, tree))
     finally:
@@ -81,7 +82,7 @@ def _speaker(message: Message) -> str:
 
 
 def _asides(message: Message) -> list[tuple[str, str]]:
-    reasoning = [("Reasoning", message.reasoning)] if message.reasoning else []
+    reasoning = [(tr("Reasoning"), message.reasoning)] if message.reasoning else []
     return [*reasoning, *((attachment.name, attachment.text) for attachment in message.attachments)]
 
 
@@ -123,14 +124,14 @@ class Importer:
             self.chats = [_checked(chat) for chat in pydantic.TypeAdapter(list[Packed]).validate_json(clean)]
             self.chats = [packed for packed in self.chats if packed.entries]
             if not self.chats:
-                raise ValueError("it holds no chats")
+                raise ValueError(tr("it holds no chats"))
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             raise DocumentError(_refusal(path, f"{'.'.join(map(str, first['loc']))}: {first['msg']}")) from error
         except json.JSONDecodeError as error:
-            raise DocumentError(_refusal(path, f"it is not valid JSON ({error})")) from error
+            raise DocumentError(_refusal(path, tr("it is not valid JSON ({})").format(error))) from error
         except (KeyError, TypeError, AttributeError, RecursionError) as error:
-            reason = "it is not an export of Fireside or ChatGPT, nor a list of messages with role and content"
+            reason = tr("it is not an export of Fireside or ChatGPT, nor a list of messages with role and content")
             raise DocumentError(_refusal(path, reason)) from error
         except (ValueError, OSError, zipfile.BadZipFile, RuntimeError, DocumentError) as error:
             raise DocumentError(_refusal(path, getattr(error, "strerror", None) or str(error))) from error
@@ -143,7 +144,7 @@ class Importer:
                 yield from self._chats(each)
         elif "fireside" in document:
             if document["fireside"] > FORMAT:
-                raise ValueError("it was exported by a newer Fireside")
+                raise ValueError(tr("it was exported by a newer Fireside"))
             yield from document["chats"]
         else:
             yield self._from_chatgpt(document) if "mapping" in document else self._from_list(document)
@@ -191,7 +192,7 @@ class Importer:
 
 
 def _refusal(path: Path, reason: str) -> str:
-    return f"{path.name} cannot be imported: {reason.rstrip('.')}."
+    return tr("{} cannot be imported: {}.").format(path.name, reason.rstrip("."))
 
 
 def _documents(path: Path) -> list[Any]:
@@ -214,7 +215,7 @@ def _documents(path: Path) -> list[Any]:
 
 def _limit(size: int) -> None:
     if size > LARGEST_IMPORT:
-        raise ValueError(f"it has {size:,} bytes, and the limit is {LARGEST_IMPORT:,}")
+        raise ValueError(tr("it has {:,} bytes, and the limit is {:,}").format(size, LARGEST_IMPORT))
 
 
 def _checked(packed: Packed) -> Packed:
@@ -223,7 +224,7 @@ def _checked(packed: Packed) -> Packed:
     for entry in packed.entries:
         message = entry.message
         if message.parent_id not in known or message.id in known or not 0 <= message.chosen < 2**32:
-            raise ValueError(f"message {message.id} does not fit into its chat")
+            raise ValueError(tr("message {} does not fit into its chat").format(message.id))
         known.add(message.id)
         times.append(message.created)
         if (record := message.record) and record.settings:  # an older export lacks the settings that came later
@@ -232,10 +233,12 @@ def _checked(packed: Packed) -> Packed:
         if any(
             logprob > 0 for token in entry.tokens for logprob in (token.logprob, *(a[1] for a in token.alternatives))
         ):
-            raise ValueError(f"message {message.id} has a probability above 1")
+            raise ValueError(tr("message {} has a probability above 1").format(message.id))
         state = "interrupted" if message.state == "streaming" else message.state
         entries.append(dataclasses.replace(entry, message=dataclasses.replace(message, state=state)))
     if not all(86_400 <= each < _LATEST_TIME for each in times):
-        raise ValueError("a date in it is not in seconds since 1970")
-    asked = next((entry.message for entry in entries if entry.message.role == "user"), Message("user", "Imported chat"))
+        raise ValueError(tr("a date in it is not in seconds since 1970"))
+    asked = next(
+        (entry.message for entry in entries if entry.message.role == "user"), Message("user", tr("Imported chat"))
+    )
     return Packed(dataclasses.replace(packed.chat, title=packed.chat.title or title_for(asked)), entries)

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Literal
 
+from fireside.core.language import tr
 from fireside.core.paths import home, set_aside, write_atomically
 from fireside.core.remote.endpoints import RemoteModel
 from fireside_engine import Request, Sampling
@@ -44,12 +45,13 @@ class Setting:
         if self.kind in (int, float):
             if type(value) in (int, self.kind) and self.low <= value <= self.high:
                 return self.kind(value)
-            allowed = f"a {'whole ' if self.kind is int else ''}number from {self.low} to {self.high}"
+            allowed = tr("a whole number from {} to {}") if self.kind is int else tr("a number from {} to {}")
+            allowed = allowed.format(self.low, self.high)
         elif type(value) is self.kind and (not self.choices or value in self.choices):
             return value
         else:
-            allowed = " or ".join(self.choices) or ("true or false" if self.kind is bool else "text")
-        raise ValueError(f"{self.label} must be {allowed}, not {value!r}.")
+            allowed = tr(" or ").join(self.choices) or (tr("true or false") if self.kind is bool else tr("text"))
+        raise ValueError(tr("{} must be {}, not {!r}.").format(tr(self.label), allowed, value))
 
     def parse(self, text: str) -> Any:
         """Check a number or a text as it was typed."""
@@ -148,7 +150,9 @@ class Settings:
             saved = json.loads(self.path.read_bytes())
             if saved.get("format", FORMAT) > FORMAT:
                 self._writable = False
-                self.problem = f"{self.path} is from a newer Fireside. It is left untouched, and defaults apply."
+                self.problem = tr("{} is from a newer Fireside. It is left untouched, and defaults apply.").format(
+                    self.path
+                )
                 return
             wrong: list[str] = []
             self._global, self._models, self._presets, self._separate = (
@@ -158,11 +162,15 @@ class Settings:
                 set(saved.get("separate", ())),
             )
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
-            self.problem = f"The settings were damaged ({error}) and were moved to {set_aside(self.path)}."
+            self.problem = tr("The settings were damaged ({}) and were moved to {}.").format(
+                error, set_aside(self.path)
+            )
             return
         if wrong:
             old = set_aside(self.path)
-            self.problem = f"A setting was damaged, and has its default again: {wrong[0]} The old file is {old}."
+            self.problem = tr("A setting was damaged, and has its default again: {} The old file is {}.").format(
+                wrong[0], old
+            )
             self.save()
 
     def save(self) -> None:
@@ -188,7 +196,7 @@ class Settings:
         if model and setting.group != "Window" and (setting.per_model or self.is_separate(model)):
             self._models.setdefault(_key(model), {})[key] = value
         elif setting.per_model:
-            raise ValueError(f"{setting.label} belongs to a model, and none is chosen.")
+            raise ValueError(tr("{} belongs to a model, and none is chosen.").format(setting.label))
         elif value == setting.default:
             self._global.pop(key, None)
         else:
@@ -242,7 +250,7 @@ def _checked(values: Values, wrong: list[str]) -> dict[str, Any]:
         try:
             sound[key] = SETTINGS[key].check(value)
         except KeyError:
-            wrong.append(f"There is no setting {key!r}.")
+            wrong.append(tr("There is no setting {!r}.").format(key))
         except (ValueError, TypeError) as error:
             wrong.append(str(error))
     return sound

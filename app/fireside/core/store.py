@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fireside.core.chats import NEW_CHAT, Attachment, Chat, Draft, Message, Record, Token, Tree
+from fireside.core.language import tr
 from fireside.core.paths import set_aside
 
 FORMAT = 1
@@ -74,7 +75,7 @@ class Store:
             self._open()
         except sqlite3.DatabaseError as error:
             if not recover or not is_damage(error):
-                raise StoreError(f"The chats in {path} cannot be opened: {error}.") from error
+                raise StoreError(tr("The chats in {} cannot be opened: {}.").format(path, error)) from error
             self.start_afresh(str(error))
 
     def start_afresh(self, damage: str) -> None:
@@ -84,7 +85,9 @@ class Store:
         for ending in ("-wal", "-shm"):
             with contextlib.suppress(FileNotFoundError):
                 Path(f"{self.path}{ending}").rename(f"{moved}{ending}")
-        self.problem = f"The saved chats were damaged ({damage}). The file was moved to {moved}, and a new one begun."
+        self.problem = tr("The saved chats were damaged ({}). The file was moved to {}, and a new one begun.").format(
+            damage, moved
+        )
         self._open()
 
     def _open(self) -> None:
@@ -94,7 +97,9 @@ class Store:
         try:
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version > FORMAT:
-                raise StoreError(f"The chats in {self.path} were saved by a newer Fireside. Update to open them.")
+                raise StoreError(
+                    tr("The chats in {} were saved by a newer Fireside. Update to open them.").format(self.path)
+                )
             # With a write-ahead log a commit survives the app's death without waiting for the disk.
             for pragma in ("journal_mode = WAL", "synchronous = NORMAL", "foreign_keys = ON", "secure_delete = ON"):
                 database.execute(f"PRAGMA {pragma}")

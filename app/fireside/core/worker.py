@@ -13,6 +13,7 @@ from typing import Any
 
 from fireside.core.chats import Attachment
 from fireside.core.fitting import Fit, Fitter, Messages
+from fireside.core.language import tr
 from fireside.core.resuming import ChatCaches
 from fireside_engine import (
     Cancelled,
@@ -219,7 +220,7 @@ class Worker:
             self._generate(command)
         elif isinstance(command, Serve):
             if command.model != self._model or self._stops[command.job].is_set():
-                raise Cancelled("The reply was stopped.")
+                raise Cancelled(tr("The reply was stopped."))
             self._submit(command.job, command.request)
         else:
             self._measure(command)
@@ -229,7 +230,7 @@ class Worker:
         try:
             self._unload()
             if path is None or self._stops[job].is_set():
-                raise Cancelled("Loading was stopped.")
+                raise Cancelled(tr("Loading was stopped."))
             engine = Engine(
                 path,
                 **command.arguments,
@@ -263,7 +264,7 @@ class Worker:
 
     def _require_engine(self) -> Engine:
         if self._engine is None:
-            raise EngineError("No model is loaded.")
+            raise EngineError(tr("No model is loaded."))
         return self._engine
 
     def _fit(self, chat: Conversation) -> Fit:
@@ -274,7 +275,7 @@ class Worker:
 
     def _generate(self, command: Generate) -> None:
         if self._stops[command.job].is_set():
-            raise Cancelled("The reply was stopped.")
+            raise Cancelled(tr("The reply was stopped."))
         request = command.request
         if command.conversation:
             request = dataclasses.replace(request, prompt=self._fit(command.conversation).prompt)
@@ -356,8 +357,8 @@ class Worker:
 def describe(error: Exception) -> str:
     """An error as a sentence for the user."""
     if isinstance(error, MemoryError):
-        return "The computer ran out of memory."
-    return str(error) if _expected(error) else f"Something went wrong: {type(error).__name__}: {error}"
+        return tr("The computer ran out of memory.")
+    return str(error) if _expected(error) else tr("Something went wrong: {}: {}").format(type(error).__name__, error)
 
 
 def _expected(error: Exception) -> bool:

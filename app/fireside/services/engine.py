@@ -11,6 +11,7 @@ from typing import Any, Literal
 from PySide6.QtCore import QObject, Qt, QThread, Signal
 
 from fireside.core import worker
+from fireside.core.language import tr
 from fireside.core.paths import cache_folder
 from fireside.core.remote.endpoints import RemoteModel
 from fireside.core.resuming import ChatCaches
@@ -221,7 +222,7 @@ class EngineService(QObject):
         if report.job != self._load_job or self.state != "loading":
             return True
         if isinstance(report, worker.Loading):
-            self.progress = (report.doing, report.fraction)
+            self.progress = (tr(report.doing), report.fraction)
             self.progressed.emit()
         elif isinstance(report, worker.Loaded):
             self.model, self.info = report, report.info

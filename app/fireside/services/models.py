@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from PySide6.QtCore import QObject, Qt, QTimer, Signal
 
+from fireside.core.language import tr
 from fireside.core.models.child import run_in_child
 from fireside.core.models.downloads import Download, DownloadQueue
 from fireside.core.models.errors import ModelsError, explain
@@ -192,7 +193,7 @@ class ModelService(QObject):
 
     def move_folder(self, chosen: Path) -> None:
         if self.moving or not self._queue.idle:
-            self.failed.emit("Pause the downloads before you move the models folder.")
+            self.failed.emit(tr("Pause the downloads before you move the models folder."))
             return
         self.moving = True
         self._restorer.stop()
@@ -233,7 +234,7 @@ class ModelService(QObject):
     def download(self, order: Order) -> None:
         """Also resumes."""
         if self.moving:
-            self.failed.emit("The models folder is being moved. Download once that is done.")
+            self.failed.emit(tr("The models folder is being moved. Download once that is done."))
             return
         self._announced = {each for each in self._announced if each.key != order.key}
         self._queue.add(order)

@@ -2,9 +2,15 @@
 
 from pathlib import Path
 
-from PySide6.QtCore import QEvent, Signal
+from PySide6.QtCore import QCoreApplication, QEvent, Signal
 from PySide6.QtGui import QFileOpenEvent
 from PySide6.QtWidgets import QApplication
+
+from fireside.core.language import tr
+
+
+def translate_through_qt() -> None:
+    tr.install(lambda text: QCoreApplication.translate("Fireside", text))
 
 
 class Application(QApplication):

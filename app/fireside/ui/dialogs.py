@@ -3,20 +3,17 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-from PySide6.QtCore import QCoreApplication, Qt
+from PySide6.QtCore import Qt
 from PySide6.QtGui import QColor, QTextCharFormat, QTextCursor
 from PySide6.QtWidgets import QCheckBox, QDialog, QGridLayout, QLineEdit, QPlainTextEdit, QWidget
 
 from fireside.core.chats import REMOTE, Attachment, Message
+from fireside.core.language import tr
 from fireside.core.settings import MODEL_SETTINGS
 from fireside.services.engine import EngineService
 from fireside.ui import theme
 from fireside.ui.widgets import Button, CopyButton, Item, Label, column, row
 from fireside_engine import Tokenizer
-
-
-def _tr(text: str) -> str:
-    return QCoreApplication.translate("Dialogs", text)
 
 
 class Sheet(QDialog):
@@ -28,7 +25,7 @@ class Sheet(QDialog):
         super().__init__(parent.window() if parent else None)
         self.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
         self.setWindowTitle(title)
-        controls = row(*buttons, Button(close or _tr("Close"), "", self.reject))
+        controls = row(*buttons, Button(close or tr("Close"), "", self.reject))
         self.setLayout(column(Label(title, "heading", wrap=True), *body, controls, spacing=12, margins=20))
         self.setMinimumWidth(440)
 
@@ -44,7 +41,7 @@ def text_box(name: str, text: str = "", editable: bool = False) -> QPlainTextEdi
 
 
 def show_text(parent: QWidget, title: str, text: str, about: str = "") -> None:
-    copy = CopyButton(lambda: text, "", _tr("Copy"))
+    copy = CopyButton(lambda: text, "", tr("Copy"))
     Sheet(
         parent, title, *([Label(about, "small")] if about else []), text_box(title, text), buttons=(None, copy)
     ).open()
@@ -57,12 +54,12 @@ def short_name(attachment: Attachment) -> str:
 
 def show_attachment(parent: QWidget, attachment: Attachment) -> None:
     show_text(
-        parent, attachment.name, attachment.text, _tr("The text that the model reads ({})").format(attachment.origin)
+        parent, attachment.name, attachment.text, tr("The text that the model reads ({})").format(attachment.origin)
     )
 
 
 def show_prompt(parent: QWidget, prompt: Sequence[int], tokenizer: Tokenizer | None, about: str) -> None:
-    box, as_ids = text_box(_tr("Raw prompt")), QCheckBox(_tr("Show token ids"))
+    box, as_ids = text_box(tr("Raw prompt")), QCheckBox(tr("Show token ids"))
 
     def fill() -> None:
         box.clear()
@@ -78,19 +75,19 @@ def show_prompt(parent: QWidget, prompt: Sequence[int], tokenizer: Tokenizer | N
     as_ids.setEnabled(tokenizer is not None)
     as_ids.toggled.connect(fill)
     fill()
-    summary = Label(_tr("{:,} tokens. {}").format(len(prompt), about), "small", wrap=True)
-    copy = CopyButton(box.toPlainText, "", _tr("Copy"))
-    Sheet(parent, _tr("Raw prompt"), summary, box, buttons=(as_ids, None, copy)).open()
+    summary = Label(tr("{:,} tokens. {}").format(len(prompt), about), "small", wrap=True)
+    copy = CopyButton(box.toPlainText, "", tr("Copy"))
+    Sheet(parent, tr("Raw prompt"), summary, box, buttons=(as_ids, None, copy)).open()
 
 
 def show_sent_prompt(parent: QWidget, engine: EngineService, message: Message, prompt: Sequence[int]) -> None:
     model, record = engine.model, message.record
     if model and record and record.made_by(model.path, model.info.file_bytes) and max(prompt) < model.tokenizer.size:
         show_prompt(
-            parent, prompt, model.tokenizer, _tr("Exactly what the model was sent; control tokens are coloured.")
+            parent, prompt, model.tokenizer, tr("Exactly what the model was sent; control tokens are coloured.")
         )
     else:
-        show_prompt(parent, prompt, None, _tr("Load the model that wrote this reply to see them as text."))
+        show_prompt(parent, prompt, None, tr("Load the model that wrote this reply to see them as text."))
 
 
 def show_facts(parent: QWidget, title: str, facts: Sequence[tuple[str, str]], *more: Item) -> None:
@@ -110,17 +107,17 @@ def show_record(parent: QWidget, message: Message) -> None:
     if record := message.record:
         remote = record.device == REMOTE
         facts = [
-            (_tr("Model"), record.model_name),
-            (_tr("Endpoint") if remote else _tr("File"), record.model),
-            *([] if remote else [(_tr("Made by"), f"Fireside {record.version}, {record.device}")]),
-            (_tr("Prompt"), _tr("{:,} tokens, {:,} from the cache").format(record.prompt_tokens, record.cached_tokens)),
+            (tr("Model"), record.model_name),
+            (tr("Endpoint") if remote else tr("File"), record.model),
+            *([] if remote else [(tr("Made by"), f"Fireside {record.version}, {record.device}")]),
+            (tr("Prompt"), tr("{:,} tokens, {:,} from the cache").format(record.prompt_tokens, record.cached_tokens)),
         ]
         for setting in MODEL_SETTINGS:
             value = record.settings.get(setting.key)
             if value not in (None, "") and value is not False and not (remote and value == setting.default):
-                shown = f"{value:g}" if isinstance(value, float) else _tr("On") if value is True else str(value)
-                facts.append((QCoreApplication.translate("Settings", setting.label), shown))
-        show_facts(parent, _tr("How this reply was made"), facts)
+                shown = f"{value:g}" if isinstance(value, float) else tr("On") if value is True else str(value)
+                facts.append((tr(setting.label), shown))
+        show_facts(parent, tr("How this reply was made"), facts)
 
 
 def model_notes(engine: EngineService) -> list[str]:
@@ -133,23 +130,23 @@ def model_notes(engine: EngineService) -> list[str]:
 
 def template_origin(engine: EngineService) -> str:
     if engine.remote:
-        return _tr("The server's")
+        return tr("The server's")
     return {
-        "file": _tr("From the model file"),
-        "override": _tr("Your own"),
-        "guessed": _tr("Guessed from the vocabulary"),
-        "none": _tr("None: the model continues your text"),
-    }.get(engine.model.template.origin if engine.model else "", _tr("Not loaded"))
+        "file": tr("From the model file"),
+        "override": tr("Your own"),
+        "guessed": tr("Guessed from the vocabulary"),
+        "none": tr("None: the model continues your text"),
+    }.get(engine.model.template.origin if engine.model else "", tr("Not loaded"))
 
 
 def show_model(parent: QWidget, engine: EngineService) -> None:
     if info := engine.info:
         facts = [
-            (_tr("File"), str(engine.path)),
-            (_tr("Family"), info.family),
-            (_tr("Weights"), _tr("{:,} million, {}").format(round(info.parameters / 1e6), info.quantisation)),
-            (_tr("Trained context"), _tr("{:,} tokens").format(info.trained_context)),
-            (_tr("Chat template"), template_origin(engine)),
+            (tr("File"), str(engine.path)),
+            (tr("Family"), info.family),
+            (tr("Weights"), tr("{:,} million, {}").format(round(info.parameters / 1e6), info.quantisation)),
+            (tr("Trained context"), tr("{:,} tokens").format(info.trained_context)),
+            (tr("Chat template"), template_origin(engine)),
         ]
         show_facts(parent, engine.name, facts, *(Label(note, "warning", wrap=True) for note in model_notes(engine)))
 
@@ -157,17 +154,17 @@ def show_model(parent: QWidget, engine: EngineService) -> None:
 def edit_template(parent: QWidget, engine: EngineService) -> None:
     own = engine.values()["template"]
     source = own if own is not None else (engine.model.template.source or "") if engine.model else ""
-    box = text_box(_tr("Chat template"), source, editable=True)
+    box = text_box(tr("Chat template"), source, editable=True)
 
     def use(template: str | None) -> None:
         engine.set(template=template if template and template.strip() else None)
         sheet.accept()
 
-    restore = Button(_tr("Use the model's own"), "quiet", lambda: use(None))
+    restore = Button(tr("Use the model's own"), "quiet", lambda: use(None))
     restore.setEnabled(own is not None)
-    about = Label(_tr("Jinja source that turns messages into a prompt, for this model only."), "small")
-    buttons = (restore, None, Button(_tr("Save"), "primary", lambda: use(box.toPlainText())))
-    sheet = Sheet(parent, _tr("Chat template"), about, box, buttons=buttons, close=_tr("Cancel"))
+    about = Label(tr("Jinja source that turns messages into a prompt, for this model only."), "small")
+    buttons = (restore, None, Button(tr("Save"), "primary", lambda: use(box.toPlainText())))
+    sheet = Sheet(parent, tr("Chat template"), about, box, buttons=buttons, close=tr("Cancel"))
     sheet.open()
 
 
@@ -183,5 +180,5 @@ def ask_name(parent: QWidget, title: str, name: str, then: Callable[[str], objec
             sheet.accept()
 
     line.returnPressed.connect(save)
-    sheet = Sheet(parent, title, line, buttons=(None, Button(_tr("Save"), "primary", save)), close=_tr("Cancel"))
+    sheet = Sheet(parent, title, line, buttons=(None, Button(tr("Save"), "primary", save)), close=tr("Cancel"))
     sheet.open()

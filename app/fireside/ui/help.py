@@ -9,19 +9,16 @@ from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 
-from PySide6.QtCore import QCoreApplication, QObject, Qt, QUrl, Signal, qVersion
+from PySide6.QtCore import QObject, Qt, QUrl, Signal, qVersion
 from PySide6.QtGui import QDesktopServices, QGuiApplication
 from PySide6.QtWidgets import QApplication, QWidget
 
 from fireside.core import log
+from fireside.core.language import tr
 from fireside.core.paths import home
 from fireside.ui import dialogs
 from fireside.ui.widgets import Button, Label, row
 from fireside_engine import EngineError
-
-
-def _tr(text: str) -> str:
-    return QCoreApplication.translate("Help", text)
 
 
 def _open(folder: Path) -> None:
@@ -41,28 +38,28 @@ def copy_diagnostics() -> None:
 
 def show_about(parent: QWidget) -> None:
     facts = [
-        (_tr("Version"), metadata.version("fireside")),
-        (_tr("Licence"), "MIT"),
-        (_tr("Built with"), _tr("Qt {} and PySide6, under the LGPL version 3").format(qVersion())),
-        (_tr("Your data"), str(home())),
+        (tr("Version"), metadata.version("fireside")),
+        (tr("Licence"), "MIT"),
+        (tr("Built with"), tr("Qt {} and PySide6, under the LGPL version 3").format(qVersion())),
+        (tr("Your data"), str(home())),
     ]
-    buttons = [Button(_tr("Open data folder"), "", lambda: _open(home()))]
+    buttons = [Button(tr("Open data folder"), "", lambda: _open(home()))]
     if bundle := getattr(sys, "_MEIPASS", None):  # the packaged app's own folder
-        buttons.append(Button(_tr("Show licences"), "", lambda: _open(Path(bundle, "licences"))))
-    privacy = Label(_tr("Your chats stay on this computer, unless you send one to a remote model."), "muted", wrap=True)
-    dialogs.show_facts(parent, _tr("About Fireside"), facts, privacy, row(*buttons, None))
+        buttons.append(Button(tr("Show licences"), "", lambda: _open(Path(bundle, "licences"))))
+    privacy = Label(tr("Your chats stay on this computer, unless you send one to a remote model."), "muted", wrap=True)
+    dialogs.show_facts(parent, tr("About Fireside"), facts, privacy, row(*buttons, None))
 
 
 def error_sheet(parent: QWidget | None, title: str, error: BaseException) -> dialogs.Sheet:
     said = Label(f"{type(error).__name__}: {error}"[:500], "error", wrap=True)
-    advice = _tr("This is a fault in Fireside. To report it, copy the diagnostics; they hold no text from your chats.")
+    advice = tr("This is a fault in Fireside. To report it, copy the diagnostics; they hold no text from your chats.")
 
     def copy() -> None:
         copy_diagnostics()
-        copier.setText(_tr("Copied"))
+        copier.setText(tr("Copied"))
 
-    copier = Button(_tr("Copy diagnostics"), "", copy)
-    buttons = (copier, Button(_tr("Open log folder"), "", open_log_folder), None)
+    copier = Button(tr("Copy diagnostics"), "", copy)
+    buttons = (copier, Button(tr("Open log folder"), "", open_log_folder), None)
     return dialogs.Sheet(parent, title, said, Label(advice, wrap=True), buttons=buttons)
 
 
@@ -106,7 +103,7 @@ class Errors(QObject):
         if _mendable(error):
             self._report(error)
         elif not (open_now := QApplication.activeModalWidget()) or open_now.objectName() != "error":
-            sheet = error_sheet(self._window, _tr("Something went wrong"), error)
+            sheet = error_sheet(self._window, tr("Something went wrong"), error)
             sheet.setObjectName("error")
             sheet.open()
 

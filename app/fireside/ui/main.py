@@ -73,10 +73,11 @@ def main(model_path: Path | None = None) -> int:
     if problem := _check_qt():
         print(problem, file=sys.stderr)
         return 1
-    from fireside.ui.application import Application
+    from fireside.ui.application import Application, translate_through_qt
     from fireside.ui.help import error_sheet
 
     application = Application.instance() or Application()
+    translate_through_qt()
     with ExitStack() as stack:
         try:
             return _run(model_path, stack)

@@ -5,13 +5,14 @@ import shutil
 import sqlite3
 
 import pytest
-from PySide6.QtCore import Qt
+from PySide6.QtCore import Qt, QTranslator
 from PySide6.QtGui import QGuiApplication, QInputMethodEvent, QTextCursor
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QAbstractButton, QApplication, QLabel, QLineEdit, QPlainTextEdit, QWidget
 
 from fireside.core.chats import Chat, Message
 from fireside.ui import theme
+from fireside.ui.application import translate_through_qt
 from fireside.ui.main import explain_missing_library
 from fireside.ui.transcript.view import MOST_LIVE
 from fireside_engine import Engine, Request, Sampling
@@ -374,3 +375,20 @@ def test_a_selection_runs_through_several_messages_and_copies_their_source(user,
     assert QGuiApplication.clipboard().text() == "first question\n\nA **bold** reply\n\nSecond question\n\nLast reply"
     QTest.mouseClick(bodies[2].viewport(), left)
     assert not any(body.textCursor().hasSelection() for body in bodies)
+
+
+def test_the_picker_and_the_cores_messages_go_through_qts_translator(user, qapp, tmp_path):
+    class Marking(QTranslator):
+        def translate(self, context, text, *_):
+            return f"¡{text}"
+
+    translate_through_qt()
+    qapp.installTranslator(translator := Marking())
+    try:
+        user.launch().window.files.attach([tmp_path / "absent.txt"])
+        assert user.notice("file") == "¡absent.txt cannot be attached: ¡it does not exist."
+        user.panel()
+        texts = {each.text() for each in user.window.findChildren(QAbstractButton)}
+        assert {text for text in texts if text and "¡" not in text} == set()
+    finally:
+        qapp.removeTranslator(translator)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from fireside.core.language import tr
 from fireside.core.models.errors import ModelsError, explain
 from fireside_engine import Cancelled
 
@@ -35,9 +36,9 @@ def run_in_child(
                     raise ModelsError(*content)
                 if progress:
                     progress(*content)
-            raise Cancelled("The work was cancelled.")
+            raise Cancelled(tr("The work was cancelled."))
         except EOFError:
-            raise ModelsError("The background work ended suddenly. The computer may be short of memory.") from None
+            raise ModelsError(tr("The background work ended suddenly. The computer may be short of memory.")) from None
         finally:
             child.kill()
             child.join()

@@ -3,6 +3,8 @@
 import errno
 from typing import Literal
 
+from fireside.core.language import tr
+
 Cause = Literal[
     "offline",  # no answer, or a broken one
     "server",  # 5xx
@@ -29,11 +31,11 @@ def explain(error: Exception) -> ModelsError:
     if isinstance(error, ModelsError):
         return error
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return ModelsError("The disk is full. Free some space, then resume.", "disk")
+        return ModelsError(tr("The disk is full. Free some space, then resume."), "disk")
     if isinstance(error, OSError) and error.strerror:
         return ModelsError(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}.")
     if isinstance(error, EngineError | ValueError):
         return ModelsError(str(error))
     if isinstance(error, MemoryError):
-        return ModelsError("This computer ran out of memory.")
-    return ModelsError(f"Something unexpected went wrong ({type(error).__name__}: {error}).")
+        return ModelsError(tr("This computer ran out of memory."))
+    return ModelsError(tr("Something unexpected went wrong ({}: {}).").format(type(error).__name__, error))

@@ -3,6 +3,8 @@
 import time
 from datetime import date
 
+from fireside.core.language import tr
+
 
 def size(count: float) -> str:
     """Decimal units, as on the Hub."""
@@ -21,15 +23,17 @@ def amount(count: int) -> str:
 
 def time_left(seconds: float) -> str:
     if seconds < 59.5:
-        return f"{max(1, round(seconds))} s left"
+        return tr("{} s left").format(max(1, round(seconds)))
     hours, minutes = divmod(round(seconds / 60), 60)
-    return f"{hours} h {minutes} min left" if hours else f"{minutes} min left"
+    return tr("{} h {} min left").format(hours, minutes) if hours else tr("{} min left").format(minutes)
 
 
 def day(timestamp: float) -> str:
     then = date.fromtimestamp(timestamp)
     days = (date.fromtimestamp(time.time()) - then).days
-    return {0: "today", 1: "yesterday"}.get(days, f"{days} days ago" if 0 < days < 30 else then.isoformat())
+    return {0: tr("today"), 1: tr("yesterday")}.get(
+        days, tr("{} days ago").format(days) if 0 < days < 30 else then.isoformat()
+    )
 
 
 def rate(per_second: float) -> str:

@@ -15,6 +15,7 @@ from huggingface_hub.hf_api import ModelInfo, RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, logging, validate_repo_id
 
 import fireside_engine
+from fireside.core.language import tr
 from fireside.core.models.errors import ModelsError
 from fireside.core.models.repository import Offer, Reference, RemoteFile, Repository, Summary, describe, is_safe
 
@@ -35,7 +36,7 @@ class _Client(httpx2.Client):
 
     def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         if huggingface_hub.is_offline_mode():
-            raise ModelsError("HF_HUB_OFFLINE is set, so Fireside does not contact Hugging Face.")
+            raise ModelsError(tr("HF_HUB_OFFLINE is set, so Fireside does not contact Hugging Face."))
         request.extensions["timeout"] = httpx2.Timeout(self.stall_seconds).as_dict()
         try:
             response = super().send(request, **options)
@@ -57,7 +58,9 @@ class Hub:
         try:
             huggingface_hub.get_session()
         except (OSError, ValueError, ImportError, httpx2.InvalidURL) as error:
-            raise ModelsError(f"The proxy or certificate set in the environment cannot be used: {error}") from error
+            raise ModelsError(
+                tr("The proxy or certificate set in the environment cannot be used: {}").format(error)
+            ) from error
         self.verdicts: dict[Offer, fireside_engine.ModelInfo] = {}  # an offer holds its digests, so none goes stale
         self._api = huggingface_hub.HfApi(library_name="fireside")
 
@@ -80,7 +83,9 @@ class Hub:
         except errors.HFValidationError:
             valid = False
         if not valid:
-            raise ModelsError(f"{text!r} is not a model repository. Give owner/name, or its address on Hugging Face.")
+            raise ModelsError(
+                tr("{!r} is not a model repository. Give owner/name, or its address on Hugging Face.").format(text)
+            )
         if re.match(prefix, text) is None or text.startswith("hf://"):
             return Reference(name, "/".join(filter(None, (choice, route, revision, path))) or None)
         if route in ("blob", "resolve", "tree", "raw"):
@@ -88,7 +93,7 @@ class Hub:
         return Reference(name, choice or parse_qs(address.query).get("show_file_info", [None])[0])
 
     def search(self, text: str, sort: Sort = "downloads") -> list[Summary]:
-        with _translated("The list of models"):
+        with _translated(tr("The list of models")):
             found = self._api.list_models(
                 filter="gguf",
                 search=text.strip(),
@@ -127,7 +132,9 @@ class Hub:
                 hf_raise_for_status(response)
                 ranged = response.status_code == 206
                 if ranged and not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
-                    raise ModelsError(f"Hugging Face sent the wrong part of {file.path}. Try again.", "changed")
+                    raise ModelsError(
+                        tr("Hugging Face sent the wrong part of {}. Try again.").format(file.path), "changed"
+                    )
                 yield ranged, response.iter_bytes()
 
     def read_text(self, repository: Repository, file: RemoteFile) -> str:
@@ -143,10 +150,10 @@ class Hub:
     def sign_in(self, token: str) -> None:
         """Check a token, and keep it where every Hugging Face tool looks for it."""
         if os.environ.get("HF_TOKEN"):
-            raise ModelsError("HF_TOKEN is set, and overrides any saved token. Change or unset it.", "token")
+            raise ModelsError(tr("HF_TOKEN is set, and overrides any saved token. Change or unset it."), "token")
         if not re.fullmatch(r"[\w.-]+", token := token.strip(), re.ASCII):
-            raise ModelsError("That is not an access token. It starts with hf_ and has no spaces.", "token")
-        with _translated("Your account"):
+            raise ModelsError(tr("That is not an access token. It starts with hf_ and has no spaces."), "token")
+        with _translated(tr("Your account")):
             huggingface_hub.login(token, skip_if_logged_in=False)
 
 
@@ -174,7 +181,7 @@ def _translated(subject: str) -> Iterator[None]:
     except httpx2.RequestError as error:
         raise _unreachable(error) from error
     except (ValueError, KeyError, TypeError) as error:
-        message = "The answer did not come from Hugging Face. Does this network want you to sign in first?"
+        message = tr("The answer did not come from Hugging Face. Does this network want you to sign in first?")
         raise ModelsError(message, "offline") from error
 
 
@@ -182,40 +189,50 @@ def _refused(error: errors.HfHubHTTPError, subject: str) -> ModelsError:
     status = error.response.status_code
     if isinstance(error, errors.GatedRepoError):
         if status == 401:
-            message = f"{subject} is gated. Accept its terms on its Hugging Face page, then give an access token."
+            message = tr("{} is gated. Accept its terms on its Hugging Face page, then give an access token.").format(
+                subject
+            )
             return ModelsError(message, "token")
-        message = f"{subject} is gated, and your account has no access yet. Ask for it on its Hugging Face page."
+        message = tr("{} is gated, and your account has no access yet. Ask for it on its Hugging Face page.").format(
+            subject
+        )
         return ModelsError(message, "access")
     # Without a token the Hub answers 401 for a repository that does not exist.
     if isinstance(error, errors.RepositoryNotFoundError):
-        message = f"{subject} is not on Hugging Face. It may be misspelt, removed or private."
+        message = tr("{} is not on Hugging Face. It may be misspelt, removed or private.").format(subject)
         return ModelsError(message, "missing")
     if status == 401:
-        return ModelsError("Hugging Face did not accept the access token. It may have expired.", "token")
+        return ModelsError(tr("Hugging Face did not accept the access token. It may have expired."), "token")
     if status == 403:
-        message = f"Access to {subject} was refused. Your token may lack permission, or this network may block it."
+        message = tr("{} cannot be read. Your token may lack permission, or this network may block it.").format(subject)
         return ModelsError(message, "access")
     if status in (404, 416):
-        return ModelsError(f"{subject} was not found, or no longer has that file or revision.", "missing")
-    return ModelsError(f"Hugging Face refused the request for {subject} (HTTP {status}).")
+        return ModelsError(tr("{} was not found, or no longer has that file or revision.").format(subject), "missing")
+    return ModelsError(tr("Hugging Face refused the request for {} (HTTP {}).").format(subject, status))
 
 
 def _busy(response: httpx2.Response) -> ModelsError:
     if response.status_code != 429:
-        return ModelsError(f"Hugging Face has a problem (HTTP {response.status_code}). Try again later.", "server")
+        return ModelsError(
+            tr("Hugging Face has a problem (HTTP {}). Try again later.").format(response.status_code), "server"
+        )
     wait = response.headers.get("Retry-After", "")
-    when = f"in {wait} seconds" if wait.isdecimal() else "in a few minutes"
-    return ModelsError(f"Hugging Face has had too many requests from this network. Try again {when}.", "busy")
+    when = tr("in {} seconds").format(wait) if wait.isdecimal() else tr("in a few minutes")
+    return ModelsError(
+        tr("Hugging Face has had too many requests from this network. Try again {}.").format(when), "busy"
+    )
 
 
 def _unreachable(error: httpx2.RequestError) -> ModelsError:
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
         return ModelsError(
-            "The connection to Hugging Face has an untrusted certificate. "
-            "On a company network, set SSL_CERT_FILE to the company's certificate."
+            tr(
+                "The connection to Hugging Face has an untrusted certificate. "
+                "On a company network, set SSL_CERT_FILE to the company's certificate."
+            )
         )
     if isinstance(error, httpx2.ProxyError):
-        return ModelsError(f"The proxy refused the connection to Hugging Face ({error}).", "offline")
+        return ModelsError(tr("The proxy refused the connection to Hugging Face ({}).").format(error), "offline")
     if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout):
-        return ModelsError("Hugging Face cannot be reached. Check your internet connection.", "offline")
-    return ModelsError("Hugging Face stopped answering. Check your internet connection.", "offline")
+        return ModelsError(tr("Hugging Face cannot be reached. Check your internet connection."), "offline")
+    return ModelsError(tr("Hugging Face stopped answering. Check your internet connection."), "offline")

@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fireside.core.language import tr
 from fireside.core.models import inspections, places
 from fireside.core.models.errors import ModelsError
 from fireside.core.models.inspections import Inspection
@@ -76,11 +77,15 @@ class Library:
                 self._newer = saved.pop("format") > FORMAT
                 if not self._newer:
                     return _checked(Record(**saved))
-                self.problem = f"{self._file} is from a newer Fireside. It is left untouched, and cannot be changed."
+                self.problem = tr("{} is from a newer Fireside. It is left untouched, and cannot be changed.").format(
+                    self._file
+                )
             except FileNotFoundError:
                 pass
             except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-                self.problem = f"The list of added models was damaged, and was moved to {set_aside(self._file)}."
+                self.problem = tr("The list of added models was damaged, and was moved to {}.").format(
+                    set_aside(self._file)
+                )
             return Record()
 
     @contextmanager
@@ -153,13 +158,19 @@ class Library:
         if len(matches) == 1:
             return matches[0].path
         if matches:
-            raise ModelsError(f"{text} could mean {' or '.join(str(each.path) for each in matches)}. Give the path.")
+            raise ModelsError(
+                tr("{} could mean {}. Give the path.").format(text, " or ".join(str(each.path) for each in matches))
+            )
         if path.is_dir():
-            raise ModelsError(f"{text} is a folder. Give a GGUF file, or a name from `fireside list`.")
+            raise ModelsError(tr("{} is a folder. Give a GGUF file, or a name from `fireside list`.").format(text))
         names = [each.name for each in found]
         close = [name for name in names if wanted in name.casefold()] or difflib.get_close_matches(text, names)
-        hint = f"Did you mean {' or '.join(close[:3])}?" if close else "See `fireside list`, or use `fireside pull`."
-        raise ModelsError(f"There is no file or model called {text}. {hint}", "missing")
+        hint = (
+            tr("Did you mean {}?").format(" or ".join(close[:3]))
+            if close
+            else tr("See `fireside list`, or use `fireside pull`.")
+        )
+        raise ModelsError(tr("There is no file or model called {}. {}").format(text, hint), "missing")
 
     def add(self, path: Path) -> Path:
         """Use a file, or all models in a folder, where they are."""
@@ -189,7 +200,7 @@ class Library:
 
     def delete(self, path: Path) -> None:
         if not self.owns(path):
-            raise ModelsError(f"{path} is not in Fireside's models folder, so Fireside does not delete it.")
+            raise ModelsError(tr("{} is not in Fireside's models folder, so Fireside does not delete it.").format(path))
         for shard in inspections.shards(path):
             shard.unlink(missing_ok=True)
         self.forget(path)
@@ -210,6 +221,6 @@ def inspect_all(paths: list[Path]) -> list[Inspection]:
 def _checked(record: Record) -> Record:
     paths = [*record.former_folders, *record.added_folders, *record.added_files, *filter(None, [record.folder])]
     if not all(Path(path).is_absolute() for path in paths):
-        raise ValueError("a path is not absolute")
+        raise ValueError(tr("a path is not absolute"))
     record.last_used = {path: float(when) for path, when in record.last_used.items()}
     return record

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from threading import Event
 
+from fireside.core.language import tr
 from fireside.core.models import inspections, orders, places
 from fireside.core.models.errors import ModelsError
 from fireside.core.models.library import OWN, Library
@@ -32,7 +33,7 @@ def move_models(
     target = chosen / SUBFOLDER if occupied and chosen not in sources and chosen.name != SUBFOLDER else chosen
     sources = [source for source in sources if source.resolve() != target.resolve()]
     if any(target.resolve().is_relative_to(source.resolve()) for source in sources):
-        raise ModelsError("The new folder cannot be inside the present one.")
+        raise ModelsError(tr("The new folder cannot be inside the present one."))
     target.mkdir(parents=True, exist_ok=True)
 
     groups: list[dict[Path, Path]] = []  # old and new paths of one model's shards, or of one unfinished download
@@ -45,10 +46,10 @@ def move_models(
             groups.append({file: target / file.relative_to(source) for file in files if file.is_file()})
     placed = {old: new for group in groups for old, new in group.items() if new.exists()}
     if taken := [new for old, new in placed.items() if not _takes_the_place(old, new, target)]:
-        raise ModelsError(f"{taken[0]} is in the way. Move it, or choose another folder.")
+        raise ModelsError(tr("{} is in the way. Move it, or choose another folder.").format(taken[0]))
     sizes = {old: old.stat() for group in groups for old in group if old not in placed}
     copied = sum(status.st_size for status in sizes.values() if status.st_dev != target.stat().st_dev)
-    require_space(target, copied, "Moving the models")
+    require_space(target, copied, tr("Moving the models"))
 
     with library.editing() as record:
         record.folder, record.former_folders = str(target), list(map(str, sources))
@@ -57,7 +58,7 @@ def move_models(
     def advance(count: int) -> None:
         nonlocal done
         if cancel.is_set():
-            raise Cancelled("The move was stopped.")
+            raise Cancelled(tr("The move was stopped."))
         done += count
         progress(done / total)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from fireside.core.language import tr
 from fireside.core.models.errors import ModelsError
 
 CONVERSIONS = ("Q8_0", "Q4_0", "F16")  # what safetensors can become; the first is the default
@@ -98,7 +99,9 @@ class Repository:
     def choose(self, choice: str | None, memory: float) -> Offer:
         """The offer that `choice` names, or else the one to recommend with `memory` bytes free."""
         if not self.offers:
-            raise ModelsError(f"{self.name} has no GGUF or safetensors model. Look for a GGUF version of it.")
+            raise ModelsError(
+                tr("{} has no GGUF or safetensors model. Look for a GGUF version of it.").format(self.name)
+            )
         if choice is None:
             return recommend(self.offers, memory)
         wanted = choice.casefold()
@@ -117,9 +120,11 @@ class Repository:
                 return matches[0]
             if matches:
                 paths = ", ".join(offer.path for offer in matches)
-                raise ModelsError(f"{self.name} has several models that match {choice}. Name one of: {paths}.")
+                raise ModelsError(
+                    tr("{} has several models that match {}. Name one of: {}.").format(self.name, choice, paths)
+                )
         names = ", ".join(dict.fromkeys(offer.quantisation for offer in self.offers))
-        raise ModelsError(f"{self.name} has no {choice}. It has: {names}.", "missing")
+        raise ModelsError(tr("{} has no {}. It has: {}.").format(self.name, choice, names), "missing")
 
 
 def shard_names(file_name: str) -> list[str]:

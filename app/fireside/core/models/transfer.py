@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
+from fireside.core.language import tr
 from fireside.core.models import figures, orders
 from fireside.core.models.child import run_in_child
 from fireside.core.models.errors import ModelsError
@@ -39,16 +40,16 @@ class Progress:
 
     @property
     def amounts(self) -> str:
-        return f"{figures.size(self.fraction * self.total)} of {figures.size(self.total)}"
+        return tr("{} of {}").format(figures.size(self.fraction * self.total), figures.size(self.total))
 
     @property
     def outlook(self) -> str:
-        return figures.time_left((1 - self.fraction) * self.total / self.speed) if self.speed else self.stage
+        return figures.time_left((1 - self.fraction) * self.total / self.speed) if self.speed else tr(self.stage)
 
     def __str__(self) -> str:
         if self.speed:
             return f"{self.amounts} · {figures.size(self.speed)}/s · {self.outlook}"
-        return f"{self.stage} · {self.fraction:.0%}"
+        return f"{tr(self.stage)} · {self.fraction:.0%}"
 
 
 class Transfer:
@@ -74,7 +75,7 @@ class Transfer:
                         raise
                     self._attempt()  # with a fresh listing
         except Timeout:
-            raise ModelsError(f"Another Fireside is already downloading {self.order.name}.") from None
+            raise ModelsError(tr("Another Fireside is already downloading {}.").format(self.order.name)) from None
         orders.remove(self.staging)
         return self.target
 
@@ -146,7 +147,9 @@ class Transfer:
                             if output.tell() > file.size:
                                 break
                     if output.tell() < file.size:
-                        raise ModelsError(f"Hugging Face keeps sending only a part of {file.path}.", "server")
+                        raise ModelsError(
+                            tr("Hugging Face keeps sending only a part of {}.").format(file.path), "server"
+                        )
                 except ModelsError as error:
                     if output.tell() > furthest:
                         furthest, waits = output.tell(), list(RETRY_WAITS)
@@ -160,7 +163,9 @@ class Transfer:
             os.fsync(output.fileno())
         if digest.hexdigest() != file.digest:
             part.unlink()
-            raise ModelsError(f"{file.path} arrived damaged: its checksum is wrong. Try again later.", "changed")
+            raise ModelsError(
+                tr("{} arrived damaged: its checksum is wrong. Try again later.").format(file.path), "changed"
+            )
 
     def _hash(self, file: RemoteFile, path: Path) -> Any:
         digest = _new_digest(file)
@@ -186,7 +191,7 @@ class Transfer:
 
     def _progress(self, stage: str, position: int) -> None:
         if self.cancel.is_set():
-            raise Cancelled("The download was stopped.")
+            raise Cancelled(tr("The download was stopped."))
         done, speed = self.finished + position, None
         if stage == "Downloading":
             self.samples.append((now := time.monotonic(), done))
@@ -206,8 +211,12 @@ def compile_ahead(cancel: Event) -> None:
 def require_space(folder: Path, needed: int, what: str) -> None:
     free = shutil.disk_usage(folder).free
     if needed + SPARE_BYTES > free:
-        amounts = f"{figures.size(needed + SPARE_BYTES)} of disk space, and {folder} has {figures.size(free)}"
-        raise ModelsError(f"{what} needs {amounts}. Free some, or keep the models on another disk.", "disk")
+        amounts = tr("{} of disk space, and {} has {}").format(
+            figures.size(needed + SPARE_BYTES), folder, figures.size(free)
+        )
+        raise ModelsError(
+            tr("{} needs {}. Free some, or keep the models on another disk.").format(what, amounts), "disk"
+        )
 
 
 def _new_digest(file: RemoteFile) -> Any:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from fireside.core.language import tr
 from fireside.core.models import figures
 from fireside.core.models.repository import Offer, RemoteFile, Repository
 from fireside_engine import (
@@ -37,8 +38,10 @@ def inspect_offer(hub: "Hub", repository: Repository, offer: Offer, cancel: Even
     if known := hub.verdicts.get(offer):
         return known
     if offer.missing:
-        others = f" and {len(offer.missing) - 1} more parts" if len(offer.missing) > 1 else ""
-        raise ModelError(f"{repository.name} lacks {offer.missing[0]}{others}, so this model is incomplete.")
+        others = tr(" and {} more parts").format(len(offer.missing) - 1) if len(offer.missing) > 1 else ""
+        raise ModelError(
+            tr("{} lacks {}{}, so this model is incomplete.").format(repository.name, offer.missing[0], others)
+        )
     if offer.converted:
         headers = [converted_header(_config(hub, repository, offer), offer.quantisation)]
     else:
@@ -70,10 +73,14 @@ def plan(info: ModelInfo, context_size: int | None = None, device: str = "auto")
 
 def memory_words(planned: MemoryPlan) -> str:
     needed, free = figures.size(planned.total), figures.size(planned.available)
-    words = f"Uses {needed} of {free} free" if planned.fits else f"Needs {needed}, and only {free} is free"
+    words = (
+        tr("Uses {} of {} free").format(needed, free)
+        if planned.fits
+        else tr("Needs {}, and only {} is free").format(needed, free)
+    )
     if planned.video:
-        words += f", and {figures.size(planned.video)} on the {planned.device.name}"
-    return f"{words}, with a context of {planned.context_size:,} tokens"
+        words += tr(", and {} on the {}").format(figures.size(planned.video), planned.device.name)
+    return tr("{}, with a context of {:,} tokens").format(words, planned.context_size)
 
 
 def _config(hub: "Hub", repository: Repository, offer: Offer) -> dict:
@@ -81,7 +88,7 @@ def _config(hub: "Hub", repository: Repository, offer: Offer) -> dict:
     try:
         return dict(json.loads(text))
     except (ValueError, TypeError, RecursionError) as error:
-        raise ModelError(f"The config.json of {repository.name} is damaged.") from error
+        raise ModelError(tr("The config.json of {} is damaged.").format(repository.name)) from error
 
 
 def _header(hub: "Hub", repository: Repository, file: RemoteFile, cancel: Event) -> Header:
@@ -114,5 +121,5 @@ class _RangeReader:
     def read(self, size: int, /) -> bytes:
         """Whatever comes next, be it more or less than `size`: the parser keeps it all."""
         if self._cancel.is_set():
-            raise Cancelled("The check was cancelled.")
+            raise Cancelled(tr("The check was cancelled."))
         return next(self._chunks, b"")

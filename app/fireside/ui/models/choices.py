@@ -7,6 +7,7 @@ from itertools import groupby
 from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QButtonGroup, QGridLayout, QWidget
 
+from fireside.core.language import tr
 from fireside.core.models import figures
 from fireside.core.models.repository import Offer
 from fireside.ui.models.parts import joined
@@ -40,7 +41,9 @@ class Choices(QWidget):
         grid.setColumnMinimumWidth(0, 104)
         for (bits, quality), group in groupby(shown, _band):
             top = grid.rowCount()
-            grid.addLayout(column(Label(bits), Label(quality, "small"), spacing=0, margins=(0, 6, 8, 6)), top, 0)
+            grid.addLayout(
+                column(Label(tr(bits)), Label(tr(quality), "small"), spacing=0, margins=(0, 6, 8, 6)), top, 0
+            )
             for index, offer in enumerate(group):
                 name = offer.path if ambiguous else offer.quantisation
                 button = self._button(offer, name, *_remark(offer, offer == recommended, offer in owned, memory))
@@ -49,17 +52,17 @@ class Choices(QWidget):
         for index in range(across):
             grid.setColumnStretch(1 + index, 1)
         if len(shown) < len(offers):
-            more = f"{len(offers) - len(shown)} more files. Paste the address of one to choose it."
+            more = tr("{} more files. Paste the address of one to choose it.").format(len(offers) - len(shown))
             grid.addWidget(Label(more, "small"), grid.rowCount(), 1, 1, across)
 
     def _button(self, offer: Offer, name: str, remark: str, role: str) -> Button:
-        facts = joined("Converted" if offer.converted else figures.size(offer.size), remark)
+        facts = joined(tr("Converted") if offer.converted else figures.size(offer.size), remark)
         button = Button(role="choice", clicked=lambda: self.chosen.emit(offer))
         button.setCheckable(True)
         button.setAccessibleName(f"{name}, {facts}")
         button.setLayout(column(ElidedLabel(name), ElidedLabel(facts, role), spacing=0, margins=(10, 6, 6, 6)))
         button.setFixedHeight(48)
-        shards = f" ({len(offer.files)} parts)" if len(offer.files) > 1 and not offer.converted else ""
+        shards = tr(" ({} parts)").format(len(offer.files)) if len(offer.files) > 1 and not offer.converted else ""
         set_tip(button, offer.path + shards)
         self.buttons.addButton(button)
         return button
@@ -71,9 +74,9 @@ def _band(offer: Offer) -> tuple[str, str]:
 
 def _remark(offer: Offer, recommended: bool, owned: bool, memory: int) -> tuple[str, str]:
     if owned:
-        return "Downloaded", "good"
+        return tr("Downloaded"), "good"
     if offer.missing:
-        return "Incomplete", "small"
+        return tr("Incomplete"), "small"
     if offer.size > memory and not offer.converted:
-        return "Too large", "small"
-    return ("Best pick", "warning") if recommended else ("", "small")
+        return tr("Too large"), "small"
+    return (tr("Best pick"), "warning") if recommended else ("", "small")

@@ -5,6 +5,7 @@ from threading import Event
 from PySide6.QtCore import QEvent, Qt
 from PySide6.QtWidgets import QStackedWidget, QTextBrowser
 
+from fireside.core.language import tr
 from fireside.core.models import figures
 from fireside.core.models.cards import card_html
 from fireside.core.models.downloads import Download
@@ -33,15 +34,15 @@ class RepositoryView(QStackedWidget):
         self._failure: ModelsError | None = None  # of the check itself, which says nothing about the model
         self.notice, self._page = HubNotice(service), Page()
         self.name, self._facts = prose(role="title"), prose(role="muted")
-        self.text_only, self._gated = Tag("Text only"), Tag("Gated")
-        set_tip(self.text_only, "This model can see images, but Fireside gives it text only.")
+        self.text_only, self._gated = Tag(tr("Text only")), Tag(tr("Gated"))
+        set_tip(self.text_only, tr("This model can see images, but Fireside gives it text only."))
         self.action = Button(role="primary", clicked=self._act)
         self.token = TokenForm(service, lambda: self._choose(self.offer))
         self.verdict = VerdictCard(service, self.action, self.token)
         self._choices_note, self._choices_place = prose(role="small"), column()
         self.choices: Choices | None = None
         self.card = CardText()
-        web = Button("Open on Hugging Face", "link", self._open_page)
+        web = Button(tr("Open on Hugging Face"), "link", self._open_page)
         facts = row(self.text_only, self._gated, self._facts, spacing=8)
         self._page.fill(
             column(
@@ -50,12 +51,12 @@ class RepositoryView(QStackedWidget):
                 6,
                 self.verdict,
                 16,
-                Label("Quantisation", "section"),
+                Label(tr("Quantisation"), "section"),
                 self._choices_note,
                 4,
                 self._choices_place,
                 12,
-                row(Label("Model card", "section"), None, web),
+                row(Label(tr("Model card"), "section"), None, web),
                 self.card,
                 None,
                 spacing=6,
@@ -81,7 +82,7 @@ class RepositoryView(QStackedWidget):
 
     def open(self, reference: Reference) -> None:
         self.clear()
-        self.say("", f"Opening {reference.repository}…")
+        self.say("", tr("Opening {}…").format(reference.repository))
         self._listing.run(
             lambda _: self._service.hub().repository(reference.repository, reference.revision),
             lambda repository: self.show_repository(repository, reference.choice),
@@ -94,14 +95,18 @@ class RepositoryView(QStackedWidget):
         try:
             recommended = repository.choose(None, memory)
         except ModelsError as error:
-            self.say("Nothing to run here", str(error))
+            self.say(tr("Nothing to run here"), str(error))
             return
-        converted = f"Downloads as {figures.size(recommended.size)} of safetensors, and is converted on this computer."
-        note = converted if recommended.converted else "Fewer bits are smaller and faster, and lose a little quality."
+        converted = tr("Downloads as {} of safetensors, and is converted on this computer.").format(
+            figures.size(recommended.size)
+        )
+        note = (
+            converted if recommended.converted else tr("Fewer bits are smaller and faster, and lose a little quality.")
+        )
         try:
             selected = repository.choose(choice, memory)
         except ModelsError:
-            selected, note = recommended, f"No single file matches {choice}, so the best pick is chosen."
+            selected, note = recommended, tr("No single file matches {}, so the best pick is chosen.").format(choice)
         self.repository = repository
         self._describe(repository)
         self._choices_note.setText(note)
@@ -122,9 +127,9 @@ class RepositoryView(QStackedWidget):
         self._facts.setText(
             joined(
                 owner,
-                f"{summary.licence} licence" if summary.licence else "No licence stated",
-                f"{figures.amount(summary.downloads)} downloads",
-                f"{figures.amount(summary.likes)} likes",
+                tr("{} licence").format(summary.licence) if summary.licence else tr("No licence stated"),
+                tr("{} downloads").format(figures.amount(summary.downloads)),
+                tr("{} likes").format(figures.amount(summary.likes)),
             )
         )
         self.text_only.setVisible(repository.sees_images)
@@ -132,12 +137,12 @@ class RepositoryView(QStackedWidget):
         self._read_card(repository)
 
     def _read_card(self, repository: Repository) -> None:
-        self.card.show_html("" if repository.card else "This repository has no model card.")
+        self.card.show_html("" if repository.card else tr("This repository has no model card."))
         if card := repository.card:
             self._reading.run(
                 lambda _: card_html(self._service.hub().read_text(repository, card)),
                 self.card.show_html,
-                lambda _: self.card.show_html("The model card could not be fetched."),
+                lambda _: self.card.show_html(tr("The model card could not be fetched.")),
             )
 
     def _choose(self, offer: Offer | None) -> None:
@@ -145,7 +150,7 @@ class RepositoryView(QStackedWidget):
             return
         self.offer, self._failure = offer, None
         self.token.hide()
-        self.verdict.say("Checking…", "Reading the start of the file", blanks=True)
+        self.verdict.say(tr("Checking…"), tr("Reading the start of the file"), blanks=True)
         self._show_action()
 
         def check(cancel: Event) -> tuple[ModelInfo | ModelError]:
@@ -159,7 +164,7 @@ class RepositoryView(QStackedWidget):
 
     def _judge(self, result: ModelInfo | ModelError) -> None:
         if isinstance(result, ModelError):
-            self.verdict.say("Does not run in Fireside", str(result), "bad", blanks=True)
+            self.verdict.say(tr("Does not run in Fireside"), str(result), "bad", blanks=True)
         else:
             self.verdict.judge(result, device=Settings().values()["device"])
         self._show_action()
@@ -179,14 +184,17 @@ class RepositoryView(QStackedWidget):
             return
         download, enabled = self._download(order), True
         if self._service.copy_of(order):
-            text = "Chat"
+            text = tr("Chat")
         elif download and download.active:
-            text, enabled = "Downloading" if download.state == "running" else "In the queue", False
+            text, enabled = tr("Downloading") if download.state == "running" else tr("In the queue"), False
         elif self._failure:
-            text = "Try again"
+            text = tr("Try again")
         else:
             resumable = download and download.state != "done" and download.progress.fraction
-            text, enabled = "Resume" if resumable else f"Download {figures.size(order.size)}", bool(self.verdict.info)
+            text, enabled = (
+                tr("Resume") if resumable else tr("Download {}").format(figures.size(order.size)),
+                bool(self.verdict.info),
+            )
         self.action.setText(text)
         self.action.setEnabled(enabled)
 
@@ -214,7 +222,7 @@ class CardText(QTextBrowser):
     def __init__(self) -> None:
         super().__init__(openLinks=False)
         self._html = ""
-        self.setAccessibleName("Model card")
+        self.setAccessibleName(tr("Model card"))
         self.setFocusPolicy(Qt.FocusPolicy.ClickFocus)
         self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)

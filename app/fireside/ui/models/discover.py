@@ -7,6 +7,7 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QKeyEvent
 from PySide6.QtWidgets import QButtonGroup, QLineEdit, QStackedWidget, QWidget
 
+from fireside.core.language import tr
 from fireside.core.models import figures
 from fireside.core.models.errors import ModelsError
 from fireside.core.models.orders import Order
@@ -33,21 +34,23 @@ class DiscoverView(QWidget):
         super().__init__()
         self._service, self._lane = service, service.lane()
         self._typing = timer(self, self.search, TYPING_PAUSE_MS)
-        self.field = QLineEdit(placeholderText="Search Hugging Face, or paste a model's name or address", maxLength=500)
-        self.field.setAccessibleName("Search Hugging Face")
+        self.field = QLineEdit(
+            placeholderText=tr("Search Hugging Face, or paste a model's name or address"), maxLength=500
+        )
+        self.field.setAccessibleName(tr("Search Hugging Face"))
         self.field.textEdited.connect(self._edited)
         self.field.returnPressed.connect(self.search)
-        self._home = Button("", "quiet", self.go_home, icon="left", name="Back to the recommended models")
+        self._home = Button("", "quiet", self.go_home, icon="left", name=tr("Back to the recommended models"))
         self.sorts = QButtonGroup(self)
         for index, (label, _) in enumerate(_SORTS):
-            self.sorts.addButton(button := Button(label, "quiet", self.search), index)
+            self.sorts.addButton(button := Button(tr(label), "quiet", self.search), index)
             button.setCheckable(True)
         self.sorts.buttons()[0].setChecked(True)
-        self._sorting = holding(row(6, Label("Sort by", "small"), 4, *self.sorts.buttons(), spacing=2))
+        self._sorting = holding(row(6, Label(tr("Sort by"), "small"), 4, *self.sorts.buttons(), spacing=2))
         bar = row(self._home, self.field, self._sorting, spacing=6, margins=(24, 18, 24, 6))
 
         self.starters, self.notice = StartersView(service, self.search, open_file, show_own), HubNotice(service)
-        self.results, self.detail = LineList("Search results"), RepositoryView(service)
+        self.results, self.detail = LineList(tr("Search results")), RepositoryView(service)
         self._split = ListAndDetail(self.results, self.detail)
         self.starters.opened.connect(self._open_alone)
         self.results.picked.connect(self._open_result)
@@ -84,7 +87,7 @@ class DiscoverView(QWidget):
         self._typing.stop()
         text, sort = self.field.text().strip(), _SORTS[self.sorts.checkedId()][1]
         if not self.results.isVisible():  # earlier results stay until the new ones come
-            self.notice.say("", "Asking Hugging Face…")
+            self.notice.say("", tr("Asking Hugging Face…"))
             self._show(self.notice)
         self._lane.run(lambda _: self._look_up(text, sort), self._answer, self._fail)
 
@@ -109,25 +112,27 @@ class DiscoverView(QWidget):
         elif answer:
             self._show(self._split, sortable=True)
             self._split.arrange(True, False)
-            self.detail.say("", "Choose a model to see whether it runs here, and how fast, before you download it.")
+            self.detail.say("", tr("Choose a model to see whether it runs here, and how fast, before you download it."))
             self.results.show_lines([self._line(summary) for summary in answer])
         else:
-            self.notice.say("No models found", "No GGUF model has that in its name. Try fewer or shorter words.")
+            self.notice.say(
+                tr("No models found"), tr("No GGUF model has that in its name. Try fewer or shorter words.")
+            )
             self._show(self.notice)
 
     def _fail(self, error: ModelsError) -> None:
         comforting = error.cause == "offline" and any(entry.info for entry in self._service.entries())
-        self.notice.fail(error, self.search, "The models that you already have still work." if comforting else "")
+        self.notice.fail(error, self.search, tr("The models that you already have still work.") if comforting else "")
         self._show(self.notice)
 
     def _line(self, summary: Summary) -> Line:
         owner, _, name = summary.name.rpartition("/")
-        facts = joined(owner, summary.parameters and figures.amount(summary.parameters), summary.gated and "Gated")
+        facts = joined(owner, summary.parameters and figures.amount(summary.parameters), summary.gated and tr("Gated"))
         if summary.family and summary.family not in supported_families():
-            return Line(name, facts, "Not supported", summary, warning=True)
+            return Line(name, facts, tr("Not supported"), summary, warning=True)
         figure_by_sort = (
-            f"{figures.amount(summary.downloads)} downloads",
-            f"{figures.amount(summary.likes)} likes",
+            tr("{} downloads").format(figures.amount(summary.downloads)),
+            tr("{} likes").format(figures.amount(summary.likes)),
             figures.day(summary.updated) if summary.updated else "",
         )
         return Line(name, facts, figure_by_sort[self.sorts.checkedId()], summary)

@@ -8,6 +8,7 @@ from PySide6.QtCore import Qt, QUrl
 from PySide6.QtGui import QDesktopServices, QShowEvent
 from PySide6.QtWidgets import QFileDialog, QGridLayout, QLineEdit, QMenu, QStackedWidget, QWidget
 
+from fireside.core.language import tr
 from fireside.core.models import figures
 from fireside.core.models.library import ADDED_FILE, OWN, Entry
 from fireside.core.settings import Settings
@@ -22,14 +23,14 @@ class MyModelsView(QWidget):
         super().__init__()
         self._service, self._discover = service, discover
         self._wanted: Path | None = None  # the selected model, or one to select once a scan finds it
-        self.field = QLineEdit(placeholderText="Filter by name, family or app")
-        self.field.setAccessibleName("Filter my models")
+        self.field = QLineEdit(placeholderText=tr("Filter by name, family or app"))
+        self.field.setAccessibleName(tr("Filter my models"))
         self.field.textChanged.connect(self._refresh)
-        self.folders = Button("Folders", icon="down")
+        self.folders = Button(tr("Folders"), icon="down")
         self.folders.setLayoutDirection(Qt.LayoutDirection.RightToLeft)
         self.folders.setMenu(menu := QMenu(self))
         menu.aboutToShow.connect(self._fill_menu)
-        self.list, self.detail, self.notice = LineList("My models"), EntryView(service), Notice()
+        self.list, self.detail, self.notice = LineList(tr("My models")), EntryView(service), Notice()
         self._split = ListAndDetail(self.list, self.detail)
         self.list.picked.connect(self._open)
         self.list.taken.connect(self._take)
@@ -37,7 +38,7 @@ class MyModelsView(QWidget):
         self._stack.addWidget(self.notice)
         self._stack.addWidget(self._split)
         self.summary = ElidedLabel(role="small")
-        bar = row(self.field, Button("Open a GGUF file…", "", open_file), self.folders, margins=(24, 18, 24, 6))
+        bar = row(self.field, Button(tr("Open a GGUF file…"), "", open_file), self.folders, margins=(24, 18, 24, 6))
         self.setLayout(column(bar, self._stack, row(self.summary, margins=(36, 0, 24, 12)), spacing=6))
         self.setFocusProxy(self.field)
         self.field.returnPressed.connect(self.list.take_current)
@@ -70,13 +71,13 @@ class MyModelsView(QWidget):
         if lines:
             self.detail.show_entry(lines[wanted or 0].value)
         elif words:
-            self.notice.say("No match", "None of your models has those words.")
+            self.notice.say(tr("No match"), tr("None of your models has those words."))
         elif self._service.scanned:
-            places = "LM Studio, Ollama, Jan, GPT4All, llama.cpp and the Hugging Face cache"
-            advice = f"Fireside also looked in {places}. You can drop a GGUF file or a folder here."
-            self.notice.say("No models yet", advice, "Find a model", self._discover)
+            places = tr("LM Studio, Ollama, Jan, GPT4All, llama.cpp and the Hugging Face cache")
+            advice = tr("Fireside also looked in {}. You can drop a GGUF file or a folder here.").format(places)
+            self.notice.say(tr("No models yet"), advice, tr("Find a model"), self._discover)
         else:
-            self.notice.say("", "Looking for models on this computer…")
+            self.notice.say("", tr("Looking for models on this computer…"))
 
     def _take(self, entry: Entry) -> None:
         if entry.info:
@@ -89,30 +90,34 @@ class MyModelsView(QWidget):
 
     def _summarise(self, moved: float = 0) -> None:
         own = sum(entry.size for entry in self._service.entries() if entry.source == OWN)
-        place = f"{figures.size(own)} in" if own else "Downloads go to"
+        place = tr("{} in").format(figures.size(own)) if own else tr("Downloads go to")
         moving = self._service.moving
         self.summary.setText(
-            f"Moving the models · {moved:.0%}" if moving else f"{place} {self._service.library.folder}"
+            tr("Moving the models · {:.0%}").format(moved) if moving else f"{place} {self._service.library.folder}"
         )
 
     def _fill_menu(self) -> None:
         menu = self.folders.menu()
         menu.clear()
-        menu.addAction("Look for models in another folder…", lambda: self._with_folder(self._service.add_file))
+        menu.addAction(tr("Look for models in another folder…"), lambda: self._with_folder(self._service.add_file))
         for folder in self._service.library.record().added_folders:
-            menu.addAction(literal(f"Stop looking in {folder}"), partial(self._service.forget, Path(folder)))
+            menu.addAction(
+                literal(tr("Stop looking in {}").format(folder)), partial(self._service.forget, Path(folder))
+            )
         menu.addSeparator()
-        move = menu.addAction("Move Fireside's models folder…", lambda: self._with_folder(self._service.move_folder))
+        move = menu.addAction(
+            tr("Move Fireside's models folder…"), lambda: self._with_folder(self._service.move_folder)
+        )
         move.setEnabled(not self._service.moving)
 
     def _with_folder(self, then: Callable[[Path], object]) -> None:
-        if chosen := QFileDialog.getExistingDirectory(self, "Choose a folder", str(Path.home())):
+        if chosen := QFileDialog.getExistingDirectory(self, tr("Choose a folder"), str(Path.home())):
             then(Path(chosen))
 
 
 def _line(entry: Entry) -> Line:
     if not entry.info:
-        return Line(entry.name, joined(figures.size(entry.size), entry.source), "Cannot run", entry, warning=True)
+        return Line(entry.name, joined(figures.size(entry.size), entry.source), tr("Cannot run"), entry, warning=True)
     facts = joined(entry.info.family, entry.info.quantisation, figures.size(entry.size))
     corner = figures.day(entry.last_used) if entry.last_used else "" if entry.source == OWN else entry.source
     return Line(entry.name, facts, corner, entry)
@@ -124,10 +129,11 @@ class EntryView(Page):
         self._service = service
         self.entry: Entry | None = None
         self.name = prose(role="title")
-        self.chat = Button("Chat", "primary", self._chat)
+        self.chat = Button(tr("Chat"), "primary", self._chat)
         self.verdict = VerdictCard(service, self.chat)
         self.facts = {
-            label: ElidedLabel() for label in ("Size", "Longest context", "Last used", "Found in", "File", "Folder")
+            label: ElidedLabel()
+            for label in (tr("Size"), tr("Longest context"), tr("Last used"), tr("Found in"), tr("File"), tr("Folder"))
         }
         grid = QGridLayout()
         grid.setHorizontalSpacing(24)
@@ -136,12 +142,15 @@ class EntryView(Page):
         for index, (label, value) in enumerate(self.facts.items()):
             grid.addWidget(Label(label, "muted"), index, 0)
             grid.addWidget(value, index, 1)
-        self.delete = Button("Delete…", "danger", lambda: self._ask(True))
-        self.forget = Button("Remove from the list", "", self._forget)
-        self._buttons = holding(row(Button("Show in folder", "", self._reveal), self.delete, self.forget, None))
-        self._foreign = prose("Fireside uses this file where it is, and never changes or deletes it.", "small")
+        self.delete = Button(tr("Delete…"), "danger", lambda: self._ask(True))
+        self.forget = Button(tr("Remove from the list"), "", self._forget)
+        self._buttons = holding(row(Button(tr("Show in folder"), "", self._reveal), self.delete, self.forget, None))
+        self._foreign = prose(tr("Fireside uses this file where it is, and never changes or deletes it."), "small")
         self.question, self._question_words = Card("problem"), prose()
-        self.confirm, self.keep = Button("Delete", "danger", self._delete), Button("Keep", "", lambda: self._ask(False))
+        self.confirm, self.keep = (
+            Button(tr("Delete"), "danger", self._delete),
+            Button(tr("Keep"), "", lambda: self._ask(False)),
+        )
         self.question.setLayout(column(self._question_words, row(self.keep, self.confirm, None), margins=14))
         self.fill(column(self.name, 4, self.verdict, 10, grid, 10, self._buttons, self.question, self._foreign, None))
 
@@ -154,12 +163,12 @@ class EntryView(Page):
             chosen = Settings().values(entry.path)
             self.verdict.judge(info, chosen["context_size"], chosen["device"])
         else:
-            self.verdict.say("Does not run in Fireside", str(entry.problem), "bad")
+            self.verdict.say(tr("Does not run in Fireside"), str(entry.problem), "bad")
         self.chat.setVisible(bool(info))
         values = (
             figures.size(entry.size),
-            f"{info.trained_context:,} tokens" if info else "Unknown",
-            figures.day(entry.last_used).capitalize() if entry.last_used else "Never",
+            tr("{:,} tokens").format(info.trained_context) if info else tr("Unknown"),
+            figures.day(entry.last_used).capitalize() if entry.last_used else tr("Never"),
             entry.source,
             entry.path.name,
             str(entry.path.parent),
@@ -172,7 +181,7 @@ class EntryView(Page):
         self.forget.setVisible(entry.source == ADDED_FILE)
         self._foreign.setVisible(not own)
         self._question_words.setText(
-            f"Delete {entry.name} from the disk? This frees {figures.size(entry.size)}. Your chats stay."
+            tr("Delete {} from the disk? This frees {}. Your chats stay.").format(entry.name, figures.size(entry.size))
         )
         self._ask(False)
 

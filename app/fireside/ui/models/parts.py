@@ -17,6 +17,7 @@ from PySide6.QtWidgets import (
     QWidget,
 )
 
+from fireside.core.language import tr
 from fireside.ui import theme
 from fireside.ui.widgets import Button, Card, Label, column, row
 
@@ -197,7 +198,7 @@ class ListAndDetail(QWidget):
         super().__init__()
         self._lines, self._has_list, self._opened = lines, True, False
         self._list = holding(row(lines))
-        self._back = Button("Back to the list", "quiet", self._go_back, icon="left")
+        self._back = Button(tr("Back to the list"), "quiet", self._go_back, icon="left")
         self._detail = holding(column(row(self._back, None, margins=(16, 0, 0, 0)), detail, spacing=0))
         self.setLayout(row(self._list, self._detail, spacing=0))
         self.setMinimumWidth(1)  # so that the window can shrink to where they take turns

@@ -6,6 +6,7 @@ from PySide6.QtCore import Qt, Signal
 from PySide6.QtGui import QDragEnterEvent, QDropEvent, QKeyEvent, QShowEvent
 from PySide6.QtWidgets import QButtonGroup, QFileDialog, QStackedWidget, QWidget
 
+from fireside.core.language import tr
 from fireside.core.models.orders import Order
 from fireside.core.models.places import found_at
 from fireside.services.models import ModelService
@@ -31,21 +32,23 @@ class ModelPicker(Card):
         self.remote = RemoteView(remotes, service.modelChosen.emit)
         self.queue = QueuePanel(service)
         self._views, self.tabs = QStackedWidget(), QButtonGroup(self)
-        self._add_view("Discover", self.discover)
-        self._add_view("My models", self.mine)
-        self._add_view("Remote", self.remote)
+        self._add_view(tr("Discover"), self.discover)
+        self._add_view(tr("My models"), self.mine)
+        self._add_view(tr("Remote"), self.remote)
         header = holding(
             row(
                 *self.tabs.buttons(),
                 None,
-                Button("Close", "quiet", self.closed.emit),
+                Button(tr("Close"), "quiet", self.closed.emit),
                 spacing=4,
                 margins=(20, 0, 14, 0),
             )
         )
         header.setFixedHeight(56)
         self.problem, banner = prose(), Card("problem")
-        banner.setLayout(words := row(self.problem, Button("Dismiss", "quiet", self._dismiss), margins=(14, 8, 8, 8)))
+        banner.setLayout(
+            words := row(self.problem, Button(tr("Dismiss"), "quiet", self._dismiss), margins=(14, 8, 8, 8))
+        )
         words.setStretch(0, 1)
         self._banner = holding(row(banner, margins=(24, 14, 24, 0)))
         self.setLayout(
@@ -83,7 +86,7 @@ class ModelPicker(Card):
 
     def _count(self) -> None:
         count = sum(bool(entry.info) for entry in self._service.entries())
-        self.tabs.button(1).setText(f"My models · {count}" if count else "My models")
+        self.tabs.button(1).setText(tr("My models · {}").format(count) if count else tr("My models"))
 
     def _complain(self, text: str) -> None:
         self.problem.setText(text)
@@ -99,7 +102,7 @@ class ModelPicker(Card):
 
     def open_file(self) -> None:
         chosen, _ = QFileDialog.getOpenFileName(
-            self, "Open a model", str(Path.home()), "GGUF models (*.gguf);;All files (*)"
+            self, tr("Open a model"), str(Path.home()), tr("GGUF models (*.gguf);;All files (*)")
         )
         if chosen:
             self.add([Path(chosen)])

@@ -2,6 +2,7 @@
 
 from PySide6.QtWidgets import QScrollArea, QWidget
 
+from fireside.core.language import tr
 from fireside.core.models.downloads import Download
 from fireside.core.models.orders import Order
 from fireside.services.models import ModelService
@@ -45,7 +46,7 @@ class DownloadRow(QWidget):
     def __init__(self, service: ModelService, order: Order) -> None:
         super().__init__()
         self.name, self.status, self.problem = ElidedLabel(role="strong"), Label(role="small"), prose(role="error")
-        self.bar = ProgressBar("Download")
+        self.bar = ProgressBar(tr("Download"))
         self.step = StepButton(service)
         self.step.setMinimumWidth(92)
         self.cancel = Button("", "quiet", lambda: service.remove_download(order))
@@ -60,13 +61,13 @@ class DownloadRow(QWidget):
         self.name.setText(download.order.name)
         statuses = {
             "running": str(progress),
-            "waiting": "In the queue",
-            "paused": f"Paused · {progress.amounts}",
-            "failed": f"Stopped · {progress.amounts}",
-            "done": "Verified and ready",
+            "waiting": tr("In the queue"),
+            "paused": tr("Paused · {}").format(progress.amounts),
+            "failed": tr("Stopped · {}").format(progress.amounts),
+            "done": tr("Verified and ready"),
         }
         self.status.setText(statuses[download.state])
         self.bar.set_fraction(progress.fraction)
         show_text(self.problem, str(download.error or ""))
         self.step.follow(download)
-        self.cancel.setText("Dismiss" if download.state == "done" else "Cancel")
+        self.cancel.setText(tr("Dismiss") if download.state == "done" else tr("Cancel"))

@@ -7,6 +7,7 @@ from PySide6.QtCore import Signal
 from PySide6.QtGui import QResizeEvent
 from PySide6.QtWidgets import QGridLayout
 
+from fireside.core.language import tr
 from fireside.core.models import catalogue, figures
 from fireside.core.models.catalogue import Starter
 from fireside.core.models.errors import ModelsError
@@ -34,15 +35,15 @@ class StartersView(Page):
         self._grid = QGridLayout()
         self._grid.setSpacing(12)
         self._grid.setContentsMargins(0, 0, 0, 0)
-        words = (
-            f"These suit this computer, which has {figures.size(memory)} of memory free. "
+        words = tr(
+            "These suit this computer, which has {} of memory free. "
             "Once downloaded, a model works offline, and your chats never leave the computer."
-        )
+        ).format(figures.size(memory))
         self._service, self.own = service, Button(clicked=show_own)
         others = row(
-            self.own, Button("Browse all models", "", browse), Button("Open a GGUF file…", "", open_file), None
+            self.own, Button(tr("Browse all models"), "", browse), Button(tr("Open a GGUF file…"), "", open_file), None
         )
-        heading = column(Label("Choose a model", "title"), prose(words, "muted"), spacing=6)
+        heading = column(Label(tr("Choose a model"), "title"), prose(words, "muted"), spacing=6)
         self.fill(column(heading, holding(self._grid), others, None, spacing=20, margins=(0, 28, 0, 0)), PICKER_WIDTH)
         self._across = 0
         self._arrange(1)
@@ -51,7 +52,7 @@ class StartersView(Page):
 
     def _count(self) -> None:
         count = sum(bool(entry.info) for entry in self._service.entries())
-        self.own.setText(f"Use one of your {count} models" if count > 1 else "Use the model you have")
+        self.own.setText(tr("Use one of your {} models").format(count) if count > 1 else tr("Use the model you have"))
         self.own.setVisible(bool(count))
 
     def _arrange(self, across: int) -> None:
@@ -77,17 +78,17 @@ class StarterCard(Card):
         self._asking, self._error = False, ""
         self.problem = prose(role="error")
         self.action = Button(role="primary" if best else "", clicked=self._act)
-        details = Button("Details", "quiet", lambda: opened(Reference(starter.repository, starter.quantisation)))
-        details.setAccessibleName(f"Details of {starter.title}")
-        remark = "Best for this computer" if best else "" if catalogue.is_quick(starter) else "Slower here"
+        details = Button(tr("Details"), "quiet", lambda: opened(Reference(starter.repository, starter.quantisation)))
+        details.setAccessibleName(tr("Details of {}").format(starter.title))
+        remark = tr("Best for this computer") if best else "" if catalogue.is_quick(starter) else tr("Slower here")
         self.setLayout(
             column(
-                row(Label(starter.tier, "section"), None, Label(remark, "warning" if best else "small")),
+                row(Label(tr(starter.tier), "section"), None, Label(remark, "warning" if best else "small")),
                 4,
                 Label(starter.title, "heading"),
-                Label(f"{starter.gigabytes:.1f} GB download", "small"),
+                Label(tr("{:.1f} GB download").format(starter.gigabytes), "small"),
                 6,
-                prose(starter.words, "muted"),
+                prose(tr(starter.words), "muted"),
                 self.problem,
                 None,
                 12,
@@ -110,15 +111,15 @@ class StarterCard(Card):
         downloads = [each for each in self._service.downloads() if each.order.repository == self.starter.repository]
         owned, active = self._owned(), [each for each in downloads if each.active]
         if owned:
-            text = "Chat"
+            text = tr("Chat")
         elif active:
-            text = "Downloading" if active[0].state == "running" else "In the queue"
+            text = tr("Downloading") if active[0].state == "running" else tr("In the queue")
         elif self._asking:
-            text = "Asking…"
+            text = tr("Asking…")
         elif any(each.state != "done" and each.progress.fraction for each in downloads):
-            text = "Resume"
+            text = tr("Resume")
         else:
-            text = "Try again" if self._error else "Download and chat"
+            text = tr("Try again") if self._error else tr("Download and chat")
         self.action.setText(text)
         self.action.setAccessibleName(f"{text}: {self.starter.title}")
         self.action.setEnabled(bool(owned) or not (active or self._asking))

@@ -2,6 +2,7 @@
 
 from PySide6.QtWidgets import QWidget
 
+from fireside.core.language import tr
 from fireside.core.models.downloads import Download
 from fireside.services.models import ModelService
 from fireside.ui.widgets import Button, Card, ElidedLabel, ProgressBar, column, row, set_tip
@@ -20,7 +21,7 @@ class StepButton(Button):
 
     def follow(self, download: Download) -> None:
         self._download = download
-        self.setText(_STEPS[download.state])
+        self.setText(tr(_STEPS[download.state]))
 
     def _take(self) -> None:
         if not (download := self._download):
@@ -42,7 +43,7 @@ class DownloadTray(Card):
         self.name, self.status, self.bar = (
             ElidedLabel(role="strong"),
             ElidedLabel(role="small"),
-            ProgressBar("Download"),
+            ProgressBar(tr("Download")),
         )
         self.step = StepButton(service, "tiny")
         inner = column(self.name, self.bar, margins=(0, 0, 6, 0))
@@ -57,10 +58,10 @@ class DownloadTray(Card):
             return
         download = downloads[0]
         others = sum(each.active for each in downloads[1:])
-        statuses = {"waiting": "In the queue", "paused": "Paused", "failed": "Stopped", "done": "Ready"}
-        status = "Disk full" if download.error and download.error.cause == "disk" else statuses.get(download.state)
+        statuses = {"waiting": tr("In the queue"), "paused": tr("Paused"), "failed": tr("Stopped"), "done": tr("Ready")}
+        status = tr("Disk full") if download.error and download.error.cause == "disk" else statuses.get(download.state)
         self.name.setText(download.order.name)
-        self.status.setText((status or download.progress.outlook) + (f" · {others} more" if others else ""))
+        self.status.setText((status or download.progress.outlook) + (tr(" · {} more").format(others) if others else ""))
         self.bar.set_fraction(download.progress.fraction)
         self.step.follow(download)
         set_tip(self, f"{download.order.name}\n{download.error or download.progress.amounts}")

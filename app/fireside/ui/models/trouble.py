@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from PySide6.QtWidgets import QLineEdit, QWidget
 
+from fireside.core.language import tr
 from fireside.core.models.errors import ModelsError
 from fireside.services.models import ModelService
 from fireside.ui.models.parts import Notice, open_link, prose, show_text
@@ -20,7 +21,7 @@ _TITLES = {
 
 
 def title(error: ModelsError) -> str:
-    return _TITLES.get(error.cause, "That did not work")
+    return tr(_TITLES.get(error.cause, "That did not work"))
 
 
 class TokenForm(QWidget):
@@ -29,14 +30,18 @@ class TokenForm(QWidget):
     def __init__(self, service: ModelService, accepted: Callable[[], object]) -> None:
         super().__init__()
         self._service, self._accepted, self._lane, self._repository = service, accepted, service.lane(), ""
-        self.field = QLineEdit(echoMode=QLineEdit.EchoMode.Password, placeholderText="Paste the token: hf_…")
-        self.field.setAccessibleName("Access token")
+        self.field = QLineEdit(echoMode=QLineEdit.EchoMode.Password, placeholderText=tr("Paste the token: hf_…"))
+        self.field.setAccessibleName(tr("Access token"))
         self.field.returnPressed.connect(self._save)
         self.problem = prose(role="error")
-        self._terms = Button("Read and accept the terms", "", lambda: open_link(service.hub().page(self._repository)))
-        make = Button("Make a read token", "", lambda: open_link(service.hub().page("settings/tokens")))
-        kept = prose("It is kept where other Hugging Face tools keep it, and is sent only to Hugging Face.", "small")
-        entry = row(self.field, Button("Save the token", "", self._save))
+        self._terms = Button(
+            tr("Read and accept the terms"), "", lambda: open_link(service.hub().page(self._repository))
+        )
+        make = Button(tr("Make a read token"), "", lambda: open_link(service.hub().page("settings/tokens")))
+        kept = prose(
+            tr("It is kept where other Hugging Face tools keep it, and is sent only to Hugging Face."), "small"
+        )
+        entry = row(self.field, Button(tr("Save the token"), "", self._save))
         self.setLayout(column(row(self._terms, make, None), entry, self.problem, kept, margins=(0, 6, 0, 0)))
 
     def ask(self, repository: str = "") -> None:
@@ -67,6 +72,6 @@ class HubNotice(Notice):
         self.token.hide()
 
     def fail(self, error: ModelsError, retry: Callable[[], object], comfort: str = "") -> None:
-        self.say(title(error), f"{error} {comfort}".strip(), "Try again", retry)
+        self.say(title(error), f"{error} {comfort}".strip(), tr("Try again"), retry)
         if error.cause == "token":
             self.token.ask()

@@ -3,6 +3,7 @@
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QWidget
 
+from fireside.core.language import tr
 from fireside.core.models import figures, verdict
 from fireside.core.settings import SETTINGS
 from fireside.services.models import ModelService
@@ -26,20 +27,20 @@ class VerdictCard(Card):
         self._light = Card("light")
         self._light.setFixedSize(10, 10)
         self.headline, self.reason, self.notes = prose(role="heading"), prose(role="muted"), prose(role="small")
-        self.memory, self.memory_note, self._bar = Label(role="figure"), prose(role="small"), ProgressBar("Memory")
+        self.memory, self.memory_note, self._bar = Label(role="figure"), prose(role="small"), ProgressBar(tr("Memory"))
         self.speed, self.speed_note = Label(role="figure"), prose(role="small")
         self.context, self.context_note = Label(role="figure"), prose(role="small")
         self.slider = Slider(Qt.Orientation.Horizontal)
         self.slider.setPageStep(1)
-        self.slider.setAccessibleName("Context size")
+        self.slider.setAccessibleName(tr("Context size"))
         self.slider.valueChanged.connect(self._choose_context)
         meter = holding(column(self._bar))
         meter.setFixedHeight(18)
         tiles = row(spacing=28)
         for tile in (
-            (Label("Speed", "section"), self.speed, self.speed_note),
-            (Label("Memory", "section"), self.memory, self.memory_note, meter),
-            (Label("Context", "section"), self.context, self.context_note, self.slider),
+            (Label(tr("Speed"), "section"), self.speed, self.speed_note),
+            (Label(tr("Memory"), "section"), self.memory, self.memory_note, meter),
+            (Label(tr("Context"), "section"), self.context, self.context_note, self.slider),
         ):
             tiles.addLayout(column(*tile, None, spacing=3), 1)
         self._figures = holding(column(4, rule(), 4, tiles, self.notes))
@@ -74,7 +75,7 @@ class VerdictCard(Card):
         self._show_plan(info, default)
         show_text(self.notes, "\n".join(info.notes))
         self.speed.setText("…")
-        self.speed_note.setText("Timing this computer")
+        self.speed_note.setText(tr("Timing this computer"))
         self._figures.setEnabled(True)
         self._figures.show()
         self._service.estimate_speed(info, self._device, lambda: self.info is info, self._show_speed)
@@ -87,33 +88,41 @@ class VerdictCard(Card):
     def _show_plan(self, info: ModelInfo, context: int) -> None:
         plan = verdict.plan(info, context, self._device)
         needed, free = (plan.video, plan.device.free) if plan.video and plan.fits else (plan.total, plan.available)
-        note = f"of {figures.size(free)} free"
+        note = tr("of {} free").format(figures.size(free))
         if plan.video and plan.fits:
-            note = f"of {figures.size(free)} of free video memory, and {figures.size(plan.total)} of main memory"
+            note = tr("of {} of free video memory, and {} of main memory").format(
+                figures.size(free), figures.size(plan.total)
+            )
         self.memory.setText(figures.size(needed))
         self.memory_note.setText(note)
         self._bar.set_fraction(needed / max(1, free))
         set_role(self._bar, "" if plan.fits else "full")
         self.context.setText(f"{context:,}")
-        self.context_note.setText(f"tokens, or {figures.rate(0.75 * context)} words")
-        facts = joined(info.family, info.quantisation, f"{figures.amount(info.parameters)} parameters")
+        self.context_note.setText(tr("tokens, or {} words").format(figures.rate(0.75 * context)))
+        facts = joined(info.family, info.quantisation, tr("{} parameters").format(figures.amount(info.parameters)))
         if plan.fits and plan.video:
-            share = f"{plan.on_card:.0%} of the work is on the {plan.device.name}"
-            self._set_headline("Runs on this computer", joined(facts, share), "good")
+            share = tr("{:.0%} of the work is on the {}").format(plan.on_card, plan.device.name)
+            self._set_headline(tr("Runs on this computer"), joined(facts, share), "good")
         elif plan.fits:
-            self._set_headline("Runs on this computer", facts, "good")
+            self._set_headline(tr("Runs on this computer"), facts, "good")
         elif verdict.plan(info, self._contexts[0], self._device).fits:
-            self._set_headline("Runs with a shorter context", "Shorten the context, or close other apps.", "warning")
+            self._set_headline(
+                tr("Runs with a shorter context"), tr("Shorten the context, or close other apps."), "warning"
+            )
         else:
-            self._set_headline("Too large for the free memory", "Take a smaller model, or close other apps.", "bad")
+            self._set_headline(
+                tr("Too large for the free memory"), tr("Take a smaller model, or close other apps."), "bad"
+            )
 
     def _show_speed(self, speed: float | Exception) -> None:
         if isinstance(speed, Exception):
-            self.speed.setText("Unknown")
+            self.speed.setText(tr("Unknown"))
             self.speed_note.setText(str(speed))
         else:
-            self.speed.setText(f"{figures.rate(speed)} tok/s")
-            self.speed_note.setText(next((words for least, words in _PACES if speed >= least), "Slower than you read"))
+            self.speed.setText(tr("{} tok/s").format(figures.rate(speed)))
+            self.speed_note.setText(
+                next((tr(words) for least, words in _PACES if speed >= least), tr("Slower than you read"))
+            )
 
     def _set_headline(self, headline: str, reason: str, light: str) -> None:
         self.headline.setText(headline)
