@@ -54,7 +54,7 @@ def penalised(logits: Floats, history: NDArray[np.int32], sampling: Sampling) ->
         yield logits
         return
     recent = history if sampling.penalty_window < 0 else history[-sampling.penalty_window :]
-    tokens, counts = np.unique(recent, return_counts=True)
+    tokens, counts = np.unique(recent, return_counts=True) if sampling.frequency_penalty else (recent, 0)
     before = logits[tokens]
     seen = np.where(before > 0, before / sampling.repeat_penalty, before * sampling.repeat_penalty)
     logits[tokens] = seen - counts * sampling.frequency_penalty - sampling.presence_penalty

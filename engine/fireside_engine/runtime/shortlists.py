@@ -37,12 +37,14 @@ def choose_among(
         found = listed.tokens.searchsorted(tokens)
         return np.where(np.append(listed.tokens, -1)[found] == tokens, found, count).astype(np.int32)
 
+    lowered = len(suppressed)  # at most
     if suppressed:
         logits[places(suppressed)] = -np.inf
     if any(penalties):
         first = max(len(history) - sampling.penalty_window, 0) if sampling.penalty_window >= 0 else 0
         history = np.concatenate([history[:first], places(history[first:])])
-    if logits is not listed.logits:
+        lowered += len(history) - first
+    if count - lowered < needed:
         with penalised(logits, history, sampling) as scores:
             if np.count_nonzero(scores > listed.floor) < needed:
                 return None
