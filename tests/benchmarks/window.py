@@ -121,7 +121,17 @@ def with_a_model(window, options):
     yield lambda: chats.tree.path()[-1].record and chats.tree.path()[-1].record.tokens
     share = cold.first_token_seconds / (time.perf_counter() - began)
     say(f"Retry after {cold.prompt_tokens:,} tokens, of the cold time", f"1/{share:.0f}", "under 1/20")
+    yield lambda: not chats.busy and not engine.caches.pending
+    warm = chats.tree.path()[-1]
+    engine.load(engine.path)  # a new engine, which has only the disk to go by
+    yield lambda: engine.state == "ready"
+    began = time.perf_counter()
+    window.retry()
+    yield lambda: chats.tree.path()[-1].record and chats.tree.path()[-1].record.tokens
+    seconds = time.perf_counter() - began
     yield lambda: not chats.busy
+    assert chats.tree.path()[-1].text == warm.text
+    say(f"Resuming it from disk, in {seconds:.2f} s", f"1/{cold.first_token_seconds / seconds:.0f}", "under 1/20")
 
 
 def without_a_model(window):

@@ -5,6 +5,7 @@ import re
 
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock, paragraph
+from markdown_it.rules_block.table import escapedSplit, getLine, table
 from markdown_it.rules_core import StateCore
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
@@ -47,9 +48,26 @@ def _dialect() -> MarkdownIt:
     markdown.block.ruler.before(
         "table", "too_deep", lambda state, *rest: state.level >= DEEPEST and paragraph(state, *rest)
     )
+    markdown.block.ruler.at("table", _whole_table, {"alt": ["paragraph", "reference"]})
     for name in ("math_inline", "math_inline_double", "math_block"):
         markdown.add_render_rule(name, lambda self, *rest: self.code_inline(*rest))
     return markdown
+
+
+def _whole_table(state: StateBlock, first: int, limit: int, silent: bool) -> bool:
+    """Markdown drops the cells of a row that its head has no column for. Here they stay, in the last."""
+    start = len(state.tokens)
+    found = table(state, first, limit, silent)
+    cells: list[Token] = []
+    for token in state.tokens[start:]:
+        if token.type == "inline":
+            cells.append(token)
+        elif token.type == "tr_close" and (place := cells[-1].map):
+            written = escapedSplit(getLine(state, place[0]).strip().removeprefix("|"))
+            if "".join(written[len(cells) :]).strip():
+                cells[-1].content = "|".join(written[len(cells) - 1 : None if written[-1] else -1]).strip()
+            cells = []
+    return found
 
 
 def _bracket_maths(state: StateInline, silent: bool) -> bool:

@@ -15,6 +15,8 @@ from fireside_engine import Device, list_devices
 
 
 def _memory(device: Device) -> str:
+    if not device.is_card:  # what is free of main memory is told with the context size
+        return tr("{}: {} of memory").format(tr(device.name), figures.size(device.total))
     return tr("{}: {} of {} free").format(tr(device.name), figures.size(device.free), figures.size(device.total))
 
 

@@ -147,7 +147,9 @@ def show_menu(menu: QMenu, below: QWidget) -> None:
     menu.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
     menu.aboutToHide.connect(below.update)
     below.setAttribute(Qt.WidgetAttribute.WA_UnderMouse, False)  # the menu takes the pointer without a leave event
-    menu.popup(below.mapToGlobal(QPoint(0, below.height() + 4)))
+    top, height = below.mapTo(below.window(), QPoint()).y(), menu.sizeHint().height() + 4
+    upwards = height < top and top + below.height() + height > below.window().height()
+    menu.popup(below.mapToGlobal(QPoint(0, -height if upwards else below.height() + 4)))
 
 
 def rule() -> QWidget:

@@ -230,3 +230,10 @@ def test_what_follows_an_opening_fence_on_its_line_shows(qtbot, show, short_bloc
         assert [word for word in view.toPlainText().split() if word != "•"] == [*line.split(), "last", "After"]
         assert view.code(0) == ("last" if words == 2 else f"{line}\nlast")
         assert view.builder.blocks[-1].kind == "text"
+
+
+@pytest.mark.parametrize("margin", ["", "> "])
+def test_a_row_with_more_cells_than_its_head_loses_none(show, margin):
+    rows = ["| a | b |", "|---|---|", "| or | `x | y` |", "1 | 2 | 3", "| 4 | 5 | |"]
+    blocks = show("\n".join(margin + row for row in rows)).builder.blocks
+    assert [block.text for block in blocks] == ["a", "b", "or", "x | y", "1", "2 | 3", "4", "5"]

@@ -199,6 +199,10 @@ class Builder:
             shape.setLineHeight(size * 0.32, QTextBlockFormat.LineHeightTypes.LineDistanceHeight.value)
             set_margin = shape.setRightMargin if block.right_to_left else shape.setLeftMargin
             set_margin(self.left(block) + (CODE_PADDING if kind in ("language", "code") else 0))
+        if kind == "code":  # the rest of a line that wraps hangs under its start
+            hang = _hang(block) * size * 0.54
+            shape.setLeftMargin(shape.leftMargin() + hang)
+            shape.setTextIndent(-hang)
         if kind == "maths":
             shape.setAlignment(Qt.AlignmentFlag.AlignHCenter)
         if block.marker:
@@ -303,8 +307,14 @@ def characters(run: Run, count: int) -> int:
     return len(run.text.encode("utf-16-le", "surrogatepass")[: 2 * count].decode("utf-16-le", "ignore"))
 
 
+def _hang(block: Block) -> int:
+    """In characters."""
+    return min(len(block.text) - len(block.text.lstrip(" ")), 24) + 2 if block.kind == "code" else 0
+
+
 def _same_shape(one: Block, other: Block) -> bool:
-    return one._replace(runs=()) == other._replace(runs=()) and one.right_to_left == other.right_to_left
+    shapes = [(block._replace(runs=()), block.right_to_left, _hang(block)) for block in (one, other)]
+    return shapes[0] == shapes[1]
 
 
 def _length(run: Run) -> int:
