@@ -3,10 +3,16 @@
 import gguf
 import numpy as np
 
-from fireside_engine import Reply, Request, Sampling
+from fireside_engine import Reply, Request, Sampling, inspect_model, plan_memory
 from tiny import VOCABULARY
 
 GREEDY = Sampling(temperature=0)
+CONFORMANCE_CASES = [
+    *("llama", "llama_rope_llama3", "llama_rope_linear", "mistral3", "granite", "smollm3", "lfm2"),
+    *("phi2", "phi3_window", "phi3_longrope", "gemma2", "gemma3", "gemma4", "gemma4_moe"),
+    *("qwen2", "qwen2_yarn", "qwen3", "qwen3moe", "qwen35", "qwen35_mtp", "qwen35moe"),
+    *("gpt_oss", "gpt_oss_mxfp4", "gpt_oss_yarn_unrounded"),
+]
 
 
 def random_tokens(count, seed=0, below=VOCABULARY - 3):
@@ -39,6 +45,14 @@ def drain(engine):
     while engine.busy:
         replies |= {event.request_id: event for event in engine.step() if isinstance(event, Reply)}
     return replies
+
+
+def split_points(path, context_size, device="cuda"):
+    """For each number of portions that the card can leave to the processor, a `video_bytes` that makes it do so."""
+    info, points, limit = inspect_model(path), {}, 1 << 50
+    while (plan := plan_memory(info, context_size, device=device, video_bytes=limit)).device.is_card:
+        points[plan.moved], limit = limit, plan.video_weights + plan.video_cache - 1
+    return points
 
 
 def transformers_twin(path, architecture, config):

@@ -20,7 +20,7 @@ TOKEN_BYTES = 250  # for each token of the vocabulary, in the tokenizer
 TORCH_BYTES = 700 << 20  # of main memory, for torch and a card's libraries
 CARD_BYTES = 800 << 20  # of video memory, for the driver, cuBLAS, and matrices that are unpacked for a prompt
 CARD_ROWS = 128, 2048  # the fewest and the most rows that a card's passes are sized for
-APPLE_GROWTH = 1.12  # torch's own packed matrices have a scale and an offset for every 32 weights
+APPLE_GROWTH = 1.18  # torch's own packed matrices have a scale and an offset for every 32 weights
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,8 @@ class MemoryPlan:
     reason: str  # why that device, and how much of the model it holds
     kernels: str = ""
     video: int = 0
-    video_cache: int = 0  # of that
+    video_weights: int = 0  # of that
+    video_cache: int = 0
     on_card: float = 0.0  # the share of the weights that a token reads
     moved: int = 0  # how many of the model's portions the card leaves to the processor
     rows: int = 0  # in one of the card's passes
@@ -160,6 +161,7 @@ def _split(plan: MemoryPlan, info: ModelInfo, choice: DeviceChoice, batch_size: 
                 reason=plan.reason + words,
                 kernels=choice.kernels,
                 video=video + scratch,
+                video_weights=video - cache(kept),
                 video_cache=cache(kept),
                 on_card=share,
                 moved=moved,

@@ -3,23 +3,17 @@
 import numpy as np
 import pytest
 
-from engine_helpers import error, random_tokens, transformers_twin
+from engine_helpers import CONFORMANCE_CASES, error, random_tokens, transformers_twin
 from fireside_engine import Engine
 from fireside_engine.files.shards import ModelFiles
 from fireside_engine.inspector import examine
 from tiny import EXPERTS, FAMILY_KEYS, write_model
 
-CASES = [
-    *("llama", "llama_rope_llama3", "llama_rope_linear", "mistral3", "granite", "smollm3", "lfm2"),
-    *("phi2", "phi3_window", "phi3_longrope", "gemma2", "gemma3", "gemma4", "gemma4_moe"),
-    *("qwen2", "qwen2_yarn", "qwen3", "qwen3moe", "qwen35", "qwen35_mtp", "qwen35moe"),
-    *("gpt_oss", "gpt_oss_mxfp4", "gpt_oss_yarn_unrounded"),
-]
 TOLERANCE = {"reference": 1e-4, "cpu": 1e-2}  # the CPU keeps keys and values as float16
 
 
 @pytest.mark.parametrize("device", TOLERANCE)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CONFORMANCE_CASES)
 def test_conformance(conformance, case, device):
     tolerance = 6e-2 if (case, device) == ("gpt_oss_mxfp4", "cpu") else TOLERANCE[device]  # int8 activations
     path = conformance / "architectures" / f"{case}.gguf"

@@ -46,7 +46,7 @@ def portions(graph: Graph) -> list[list[Op]]:
 
 def form(op: Op) -> str:
     """All that decides which kernels an op needs."""
-    settings = [value for value in vars(op).values() if isinstance(value, int | str)]
+    settings = [value for name, value in vars(op).items() if isinstance(value, int | str) and name != "first"]
     weights = [(each.type, each.experts, each.rows, each.columns) for each in ops.weights_of(op)]
     return f"{type(op).__name__}{settings}{weights}"
 

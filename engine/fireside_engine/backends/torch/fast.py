@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from fireside_engine import ops
-from fireside_engine.backends.stages import WANTED_ROWS
 from fireside_engine.backends.torch import shortlists, tuning
 from fireside_engine.backends.torch.kernels import attention, products, recurrent
 from fireside_engine.backends.torch.kernels import rows as row_kernels
@@ -19,6 +18,7 @@ from fireside_engine.backends.torch.plain import PlainOps
 from fireside_engine.backends.torch.steps import Stack, Step
 from fireside_engine.backends.torch.tables import Rows
 from fireside_engine.backends.torch.tuning import BLOCK, power_of_two
+from fireside_engine.files.quantisations import FLOAT_TYPES
 
 SHUFFLE = (
     1024  # columns that are shuffled among themselves. A shuffled row is known by its shape, [row, some, SHUFFLE].
@@ -127,7 +127,7 @@ class TritonOps(PlainOps):
         return self._product(stack, self._last[1], residual, None, singly and step.feeds_product)
 
     def _takes_shuffled(self, stack: Stack) -> bool:
-        return not format_of(self.weights.matrices[stack].type).floats
+        return self.weights.matrices[stack].type not in FLOAT_TYPES
 
     def _operand(self, stack: Stack, x: Tensor, norm: ops.Norm | None, singly: bool) -> Operand:
         if not singly:
@@ -148,7 +148,7 @@ class TritonOps(PlainOps):
         slots, shape = x.shape[0] if chosen is None else chosen.shape[0], (form, rows, columns // STRIP)
         target, used = self._rows(slots, rows // 2 if stack.kind else rows, shuffled), slots // x.shape[0]
         if scales is None:
-            tile = tuning.for_one(self.card, rows, columns, form.words)
+            tile = tuning.for_one(self.card, rows, columns, form.words.value)
             arguments = target, x, _fields(matrix), bias, residual, chosen, target.stride(0), x.stride(0), *shape
             grid, options = (_blocks(matrix.panels, tile.panels), slots), (used, stack.kind, shuffled)
             self._launch(products.multiply_one, grid, *arguments, tile.panels, tile.breadth, *options, warps=tile.warps)
@@ -161,7 +161,7 @@ class TritonOps(PlainOps):
             self._launch(products.finish, (slots, _blocks(width, BLOCK)), *arguments, *sizes, stack.kind, BLOCK)
 
         if routing or slots <= tuning.SOME_TOKENS:
-            tile = tuning.for_some(self.card, form.words, slots // matrix.experts)
+            tile = tuning.for_some(self.card, form.words.value, slots // matrix.experts)
             share = tuning.strips_in_a_share(self.card, tile, rows * matrix.experts, columns)
             sums = self._new(_blocks(columns // STRIP, share), slots, rows)
             inputs, sizes = (x, _fields(matrix), order, starts, slots), (tile.panels, tile.breadth, share, tile.tokens)
@@ -227,7 +227,7 @@ class TritonOps(PlainOps):
         self._launch(attention.remember, (rows.count, _blocks(heads, block)), *arguments, *sizes, *shape)
 
     def attend(self, op: ops.Attend, step: Step, rows: Rows, queries: Tensor) -> Tensor:
-        memory, prompt = op.memory, rows.count > WANTED_ROWS  # so many are all the rows, which the spans count in
+        memory, prompt = op.memory, step.every and rows.count > tuning.SEPARATE_ROWS
         heads, group, shape = (
             memory.width // memory.head,
             op.width // memory.width,

@@ -6,11 +6,13 @@ kernels fit the registers and the shared memory of compute capabilities 7.5, 8.6
 
 from typing import NamedTuple
 
+from fireside_engine.backends.stages import WANTED_ROWS
 from fireside_engine.backends.torch.cards import Card
 from fireside_engine.backends.torch.layout import PANEL, STRIP
 
 FEW_TOKENS = 16  # up to this many, each choice of an expert is a product of its own
 SOME_TOKENS = 64  # up to this many, matrices are unpacked as they are multiplied; with more, first, for cuBLAS
+SEPARATE_ROWS = WANTED_ROWS  # up to this many attend one by one, which a CUDA graph needs: its grids know no spans
 EXPANDED = 1 << 26  # the most weights that are unpacked for cuBLAS at a time, and the most sums that it makes
 BLOCK = 1024  # columns, for the kernels that go through rows
 PROGRAMS = 3  # for each multiprocessor, that work is cut up to reach

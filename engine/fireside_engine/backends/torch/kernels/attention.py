@@ -1,4 +1,4 @@
-"""Paged attention. A page holds float16 [keys and values, head, position, column], and pages lie UNIT apart.
+"""Paged attention. A page holds float16 [keys and values, head, position, column], and pages lie `unit` apart.
 
 WIDE is HEAD, rounded up to a power of two. Rotary positions are applied as keys are stored and as queries are read.
 """
@@ -43,7 +43,7 @@ def _turned(
 @triton.jit
 def remember(
     pool, keys, values, turns, rows, tables,
-    KEYS_STRIDE: tl.constexpr, VALUES_STRIDE: tl.constexpr, UNIT: tl.constexpr, POOL: tl.constexpr,
+    KEYS_STRIDE: tl.constexpr, VALUES_STRIDE: tl.constexpr, unit, POOL: tl.constexpr,
     HEADS: tl.constexpr, BLOCK: tl.constexpr, HEAD: tl.constexpr, WIDE: tl.constexpr, PAIRS: tl.constexpr,
     ADJACENT: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -53,7 +53,7 @@ def remember(
     row, head = rows + index * ROW, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     position, live = tl.load(row + POSITION), (head < HEADS) & (column < HEAD)
     page = tl.load(tables + tl.load(row + PAGES) + POOL * tl.load(row + PAGES_STRIDE) + position // PAGE)
-    target = pool + page.to(tl.int64) * UNIT + (head * PAGE + position % PAGE) * HEAD + column
+    target = pool + page.to(tl.int64) * unit + (head * PAGE + position % PAGE) * HEAD + column
     keys += index * KEYS_STRIDE + head * HEAD
     tl.store(target, _turned(keys, head < HEADS, turns, tl.load(row + TURN), HEAD, WIDE, PAIRS, ADJACENT), live)
     tl.store(target + HEADS * PAGE * HEAD, tl.load(values + index * VALUES_STRIDE + head * HEAD + column, live), live)
@@ -62,7 +62,7 @@ def remember(
 @triton.jit
 def attend(
     target, masses, pool, queries, turns, sinks, rows, spans, tables,
-    QUERIES_STRIDE: tl.constexpr, UNIT: tl.constexpr, POOL: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
+    QUERIES_STRIDE: tl.constexpr, unit, POOL: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
     SHARES: tl.constexpr, HEAD: tl.constexpr, WIDE: tl.constexpr, PAIRS: tl.constexpr, ADJACENT: tl.constexpr,
     EARLY: tl.constexpr,
@@ -102,10 +102,10 @@ def attend(
     for at in range(low, high, KEYS):
         position = at + tl.arange(0, KEYS)
         page = tl.load(tables + position // PAGE, position < high, 0).to(tl.int64)
-        keys = pool + (page * UNIT + (key_head * PAGE + position % PAGE) * HEAD)[:, None] + column
+        keys = pool + (page * unit + (key_head * PAGE + position % PAGE) * HEAD)[:, None] + column
         there = (position < high)[:, None] & (column < HEAD)
         scores = tl.dot(asked, tl.trans(tl.load(keys, there, 0.0))) * SCALE
-        if CAP:
+        if CAP > 0:
             scores = soft_cap(scores, CAP)
         age = (start + token)[:, None] - position[None, :]
         seen = (age >= 0) & (position < high)[None, :]

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from fireside_engine.backends.torch.kernels.common import ROW, TOKEN, activate, place, wait
-from fireside_engine.backends.torch.kernels.unpacking import fetch, levels, line, tile
+from fireside_engine.backends.torch.kernels.unpacking import fetch, levels, line, lowest_bit, mask, tile
 
 
 @triton.jit
@@ -31,16 +31,16 @@ def _store(target, sums, first, bias, residual, expert, ROWS: tl.constexpr, KIND
 
 @triton.jit
 def _multiply_strips(fields, grid, x, first, F: tl.constexpr, STRIPS: tl.constexpr):
-    """[strip, panel, 4] sums with a shuffled x."""
-    strip = first + tl.arange(0, fields[0].shape[0])[:, None, None]
+    """[panel, strip, 4] sums with a shuffled x."""
+    strip = first + tl.arange(0, fields[0].shape[1])[None, :, None]
     at, words, total = x + strip // 32 * 1024 + strip % 32, levels(fields, grid, F), 0.0
     for span in tl.static_range(F.spans):
         dot, mass = 0.0, 0.0
         for column in tl.static_range(span * 32 // F.spans, (span + 1) * 32 // F.spans):
             value = tl.load(at + column * 32, strip < STRIPS, 0.0)
-            # A masked byte, read as a float, is the subnormal level * 2**-149, or 256 times that: nothing to convert.
-            level = (words[column // 4] >> column % 4 // 2 * 16 & 255 << column % 2 * 8).to(tl.float32, bitcast=True)
-            dot += level * (value * 2.0 ** (90 - column % 2 * 8))
+            # A masked level, read as a float, is a subnormal: itself times 2**(its lowest bit - 149).
+            level = words[column // 4] >> column % 4 // 2 * 15 & mask(column, F.bare)
+            dot += level.to(tl.float32, bitcast=True) * (value * 2.0 ** (90 - lowest_bit(column, F.bare)))
             mass += value
         scale, offset = line(fields, span, F)
         dot *= 2.0**59
@@ -72,7 +72,7 @@ def multiply_one(
     if F.floats:
         total = tl.zeros((PANELS * 4, BREADTH * 32), tl.float32)
     else:
-        total = tl.zeros((BREADTH, PANELS, 4), tl.float32)
+        total = tl.zeros((PANELS, BREADTH, 4), tl.float32)
     for first in range(0, STRIPS, BREADTH):
         fields = ahead
         if STRIPS > BREADTH:
@@ -82,7 +82,7 @@ def multiply_one(
             total += tile(fields, None, F, tl.float32) * tl.load(x + column, column < STRIPS * 32, 0.0)[None, :]
         else:
             total += _multiply_strips(fields, matrix[3], x, first, F, STRIPS)
-    sums = tl.reshape(tl.sum(total, 1 if F.floats else 0), (PANELS * 4,))
+    sums = tl.reshape(tl.sum(total, 1), (PANELS * 4,))
     target += slot * TARGET_STRIDE
     _store(target, sums, tl.program_id(0) * PANELS * 4, bias, residual, expert, ROWS, KIND, SHUFFLED)
 

@@ -7,21 +7,21 @@ from fireside_engine.backends.torch.kernels.common import COUNT, FIRST, FRESH, S
 
 
 @triton.jit
-def _span(spans, slots, UNIT: tl.constexpr):
+def _span(spans, slots, unit):
     span = spans + tl.program_id(0) * SPAN
-    state = slots + tl.load(span + SLOT).to(tl.int64) * UNIT
+    state = slots + tl.load(span + SLOT).to(tl.int64) * unit
     return tl.load(span + FIRST), tl.load(span + COUNT), state, tl.load(span + FRESH) == 0
 
 
 @triton.jit
 def convolve(
     target, slots, x, taps, spans,
-    X_STRIDE: tl.constexpr, UNIT: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr, BLOCK: tl.constexpr,
+    X_STRIDE: tl.constexpr, unit, WIDTH: tl.constexpr, TAPS: tl.constexpr, BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ):  # fmt: skip
     """The state is [TAPS - 1, WIDTH], oldest first."""
     wait(EARLY)
-    first, count, state, resumed = _span(spans, slots, UNIT)
+    first, count, state, resumed = _span(spans, slots, unit)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live, history, weights = column < WIDTH, (), ()
     for tap in tl.static_range(TAPS):
@@ -44,12 +44,12 @@ def convolve(
 @triton.jit
 def scan(
     target, slots, queries, keys, values, decay, strength, spans,
-    STRIDES: tl.constexpr, UNIT: tl.constexpr, KEY_HEADS: tl.constexpr, HEAD: tl.constexpr, WIDE: tl.constexpr,
+    STRIDES: tl.constexpr, unit, KEY_HEADS: tl.constexpr, HEAD: tl.constexpr, WIDE: tl.constexpr,
     BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """BLOCK value columns of one head's state [key, value]. STRIDES are those of the five inputs."""
     wait(EARLY)
-    first, count, state, resumed = _span(spans, slots, UNIT)
+    first, count, state, resumed = _span(spans, slots, unit)
     head, key, column = tl.program_id(1), tl.arange(0, WIDE)[:, None], tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     state += (head * HEAD + key) * HEAD + column[None, :]
     held, shared = tl.load(state, (key < HEAD) & resumed, 0.0), head % KEY_HEADS * HEAD + key

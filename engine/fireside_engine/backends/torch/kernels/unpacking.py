@@ -1,6 +1,7 @@
 """From the one packed form (layout.py) to numbers. A Format says which of its fields a type has.
 
-Fields are loaded as [strip, panel, 4], so that a thread gets one strip of whole panels and all else is its own work.
+Fields are loaded as [panel, strip, 4], so that a thread gets one strip of whole panels and all else is its own work.
+With the axes in another order, Triton passes every weight through shared memory.
 """
 
 from dataclasses import dataclass
@@ -14,8 +15,10 @@ from fireside_engine.backends.torch.layout import layout_of
 from fireside_engine.files.quantisations import FLOAT_TYPES
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Format:
+    """There is one for each type, so it is compared by identity."""
+
     name: str
     floats: bool = True
     low: int = 0
@@ -39,13 +42,15 @@ class Format:
     table_1: int = 0
     table_2: int = 0
     table_3: int = 0
+    bare: int = 0  # the bits of a code, if it is its own level and lies in one plane
 
-    def __hash__(self) -> int:
-        return hash(self.name)
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():  # Triton takes a plain attribute for a number that may vary
+            object.__setattr__(self, name, tl.constexpr(value))
 
     def __repr__(self) -> str:
         """Triton keys its cache on this, and makes the names of functions from it."""
-        return "_".join(map(str, vars(self).values())).replace(".", "p").replace("-", "m")
+        return "_".join(str(each.value) for each in vars(self).values()).replace(".", "p").replace("-", "m")
 
 
 @cache
@@ -55,10 +60,11 @@ def format_of(name: str) -> Format:
     layout, kind = layout_of(name), layout_of(name).kind
     tabled = bool(kind.levels) and not layout.entries
     table = (np.array(kind.levels) + 128).astype(np.uint8).view(np.int32).tolist() if tabled else [0] * 4
+    bare = 0 if kind.levels or layout.planes[1] else kind.bits
     sizes = *layout.planes, layout.words, layout.zero, layout.strips, layout.spans, layout.factors
     scales = kind.exponent, kind.factor_unit, kind.offset_sign, kind.scale_bits, *kind.scale_line
     entries = layout.entries, layout.scales * kind.scale_bits, layout.high_bits
-    return Format(name, False, *sizes, *scales, *entries, tabled, *table)
+    return Format(name, False, *sizes, *scales, *entries, tabled, *table, bare)
 
 
 if triton.knobs.runtime.interpret:  # which runs no assembly
@@ -100,8 +106,8 @@ def fetch(matrix, panel, first, F: tl.constexpr, STRIPS: tl.constexpr, BREADTH: 
         row = tl.reshape(panel[:, None] * 4 + tl.arange(0, 4), (panel.shape[0] * 4, 1))
         fields = (tl.load(words + row * (STRIPS * 32) + column, (column < STRIPS * 32)[None, :], 0),)
     else:
-        strip, lane = first + tl.arange(0, BREADTH)[:, None, None], tl.arange(0, 4)[None, None, :]
-        live, panel = strip < STRIPS, panel[None, :, None]
+        strip, lane = first + tl.arange(0, BREADTH)[None, :, None], tl.arange(0, 4)[None, None, :]
+        live, panel = strip < STRIPS, panel[:, None, None]
         at = words + panel * (F.words * STRIPS * 4) + (strip * 4 + lane)
         fields = ()
         for word in tl.static_range(F.words):
@@ -116,14 +122,14 @@ def fetch(matrix, panel, first, F: tl.constexpr, STRIPS: tl.constexpr, BREADTH: 
 
 @triton.jit
 def levels(fields, grid, F: tl.constexpr):
-    """Eight words, whose bytes are the levels of a strip's columns plus F.zero."""
+    """Eight words, whose bytes hold the levels of a strip's columns plus F.zero. Bare codes are left where they are."""
     result = ()
     for j in tl.static_range(8):
         if F.tabled:
             if j % 2 == 0:
                 result += _look_up(fields[j // 2], F)
-        elif F.low == 8:
-            result += (fields[j],)
+        elif F.bare:
+            result += (fields[j * F.bare // 8],)
         else:
             code = fields[j * F.low // 8] >> j * F.low % 8 & 0x01010101 * (2**F.low - 1)
             if F.high:
@@ -132,10 +138,24 @@ def levels(fields, grid, F: tl.constexpr):
                 entry = fields[1 + j * F.entries // 32] >> j * F.entries // 8 % 4 * 8 & 255
                 tag = fields[F.words + F.factors].to(tl.int32) >> F.entries_at + j * F.entries // 8 * F.entry_bits
                 entry |= (tag & 2**F.entry_bits - 1) << 8
-                magnitudes = tl.load(grid + entry * (8 // F.entries) + j % (8 // F.entries))
+                magnitudes = tl.load(grid + entry * (8 // F.entries) + (8 // F.entries - 1 & j))
                 code = (magnitudes | -0x7F7F7F80) - ((magnitudes & code * 255) << 1)
             result += (code,)
     return result
+
+
+@triton.constexpr_function
+def lowest_bit(column, bare):
+    """Of a column's level in its word, once the word's upper half has moved down by 15: all of it is then below bit 23.
+
+    So a mask alone makes a float of it. (After a shift of 16, LLVM would spend two instructions on that.)
+    """
+    return column // 4 * bare % 8 + column % 4 * 8 - column % 4 // 2 * 15
+
+
+@triton.constexpr_function
+def mask(column, bare):
+    return 2 ** (bare or 8) - 1 << lowest_bit(column, bare)
 
 
 @triton.jit
@@ -167,9 +187,9 @@ def tile(fields, grid, F: tl.constexpr, DTYPE: tl.constexpr):
         for span in tl.static_range(F.spans):
             scale, offset = line(fields, span, F)
             for at in tl.static_range(span * 32 // F.spans, (span + 1) * 32 // F.spans):
-                # A byte under the exponent of 2**23 is that much more: cheaper than converting it.
-                level = (words[at // 4] >> at % 4 * 8 & 255 | 0x4B000000).to(tl.float32, bitcast=True)
-                weight = (level - (2.0**23 + F.zero)) * scale
+                # Under the right exponent, a level is that much more than a power of two: cheaper than converting it.
+                level = words[at // 4] >> at % 4 // 2 * 15 & mask(at, F.bare) | 150 - lowest_bit(at, F.bare) << 23
+                weight = (level.to(tl.float32, bitcast=True) - (2.0 ** (23 - lowest_bit(at, F.bare)) + F.zero)) * scale
                 if F.factors == 2:
                     weight += offset
                 columns += (weight.to(DTYPE),)
@@ -178,7 +198,8 @@ def tile(fields, grid, F: tl.constexpr, DTYPE: tl.constexpr):
             for at in tl.static_range(16 >> depth):
                 joined += (tl.join(columns[at], columns[at + (16 >> depth)]),)
             columns = joined
-        STRIPS: tl.constexpr = fields[0].shape[0]
-        ROWS: tl.constexpr = fields[0].shape[1] * 4
-        result = tl.reshape(tl.permute(tl.reshape(columns[0], (STRIPS, ROWS, 32)), (1, 0, 2)), (ROWS, STRIPS * 32))
+        PANELS: tl.constexpr = fields[0].shape[0]
+        STRIPS: tl.constexpr = fields[0].shape[1]
+        result = tl.permute(tl.reshape(columns[0], (PANELS, STRIPS, 4, 32)), (0, 2, 1, 3))
+        result = tl.reshape(result, (PANELS * 4, STRIPS * 32))
     return result
