@@ -23,7 +23,7 @@ _QT_PLUGINS = (
 )
 _UNUSED_FILES = re.compile(
     rf"PySide6/(Qt/)?(translations/|plugins/(?!{_QT_PLUGINS}))|opengl32sw\.dll"
-    r"|numba/np/ufunc/(omp|tbb)pool|\.dist-info/(?!METADATA$)"
+    r"|numba/np/ufunc/(omp|tbb)pool|\.dist-info/(?!METADATA$|entry_points\.txt$)"  # keyring reads the latter
 )
 
 

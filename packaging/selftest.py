@@ -3,6 +3,7 @@
 `fireside -P -m selftest MODEL.gguf FILE...` chats in the real window with the files attached, and prints the reply.
 """
 
+import asyncio
 import importlib
 import os
 import pkgutil
@@ -14,10 +15,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+import keyring.backend
 from PySide6.QtCore import QTimer
 
 import fireside
 from fireside.commands import terminal
+from fireside.core.remote.client import list_models
+from fireside.server import Access
 from fireside.ui import theme
 from fireside.ui.application import Application
 from fireside.ui.main import main as open_window
@@ -57,6 +61,9 @@ def _use(files: list[Path]) -> Iterator[Callable[[], object]]:
     question, reply = window.chats.tree.path()
     assert reply.record and reply.record.tokens, reply.error
     print(*(attachment.text for attachment in question.attachments), f"{reply.record.tokens} tokens", sep="\n")
+    assert len(keyring.backend.get_all_keyring()) > 1, "keyring finds no back ends"
+    address = window.engine.server.start(Access(port=0))
+    assert asyncio.run(list_models(f"{address}/v1", "")), "remote models cannot be listed"
     window.show_models()
     yield lambda: any(entry.info for entry in window.models.entries())  # which a child process inspects
     window.close()
