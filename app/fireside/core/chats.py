@@ -80,7 +80,7 @@ class Message:
     reasoning: str = ""
     attachments: tuple[Attachment, ...] = ()
     state: State = "written"
-    error: str = ""
+    error: str = ""  # why it failed; in any other state, what the model was not shown
     record: Record | None = None
     id: int = 0
     chat_id: int = NEW_CHAT

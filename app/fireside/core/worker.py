@@ -154,7 +154,7 @@ class Worker:
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._lock = threading.Lock()  # guards the four fields below
         self._engine: Engine | None = None
-        self._stops: dict[int, threading.Event] = {}  # of every load and reply that has not ended
+        self._stops: dict[int, threading.Event] = {}  # of every job that has not ended
         self._jobs: dict[int, int] = {}  # the engine's request id -> job
         self._listeners: dict[int, Listener] = {}  # of the served jobs that have not ended
         self._model = 0  # the job that loaded the engine
@@ -165,7 +165,7 @@ class Worker:
     def send(self, command: Command) -> None:
         if isinstance(command, Load):
             self.stop()
-        if isinstance(command, Load | Generate | Serve):
+        if isinstance(command, Load | Generate | Serve | Measure):
             with self._lock:
                 self._stops[command.job] = threading.Event()
                 if isinstance(command, Serve):
@@ -173,7 +173,7 @@ class Worker:
         self._commands.put(command)
 
     def stop(self, job: int | None = None) -> None:
-        """Stop a load or a reply, or all of them. It is a flag, so it reaches a thread that is busy."""
+        """Stop a job, or all of them. It is a flag, so it reaches a thread that is busy."""
         with self._lock:
             for each, flag in self._stops.items():
                 if job in (each, None):
@@ -296,14 +296,20 @@ class Worker:
                 engine.cancel(request_id)
 
     def _measure(self, command: Measure) -> None:
+        self._require_engine()
+        assert self._fitter
+        # Counts are remembered. Making them here, where it can stop, keeps a chat that was left from slowing the next.
+        for message in command.conversation.messages[:-1]:
+            if self._stops[command.job].is_set():
+                raise Cancelled(tr("The count was stopped."))
+            self._fitter.count(message["content"])
         try:
             fit = self._fit(command.conversation)
             tokens = len(fit.prompt)
         except ContextOverflow as overflow:
             fit, tokens = None, overflow.prompt_tokens
-        assert self._fitter
         costs = tuple(self._fitter.count(attachment.text) for attachment in command.attachments)
-        self._report(Measured(command.job, tokens, fit, costs))
+        self._end(command.job, Measured(command.job, tokens, fit, costs))
 
     def _step(self) -> None:
         engine = self._require_engine()

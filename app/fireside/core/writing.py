@@ -28,6 +28,14 @@ class RemotePiece:
 
 
 @dataclasses.dataclass(frozen=True)
+class RemoteCut:
+    """The chat was too long for the server, and is sent again without this many of its first turns."""
+
+    job: int
+    turns: int
+
+
+@dataclasses.dataclass(frozen=True)
 class RemoteEnd:
     job: int
     finish: State
@@ -36,6 +44,9 @@ class RemoteEnd:
     cached_tokens: int
     first_token_seconds: float
     tokens_per_second: float
+
+
+RemoteReport = RemotePiece | RemoteCut | RemoteEnd
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +99,7 @@ class Writing:
         self.text, self.reasoning = opening.text, opening.reasoning
         self.tokens = list(opening.tokens)
         self.saved_tokens = 0
+        self.caveat = ""  # shown under the reply, unless it fails
         self._untold = 0  # tokens of which a remote server gave only the text
         self.unsaved_prompt: Sequence[int] = ()
         self._special = list(opening.special)
@@ -170,7 +182,12 @@ class Writing:
             self._record, tokens=len(self.tokens) + self._untold, special=[*self._special], thinking_seconds=thought
         )
         return dataclasses.replace(
-            self._message, text=self.text, reasoning=self.reasoning, state=state, error=error, record=record
+            self._message,
+            text=self.text,
+            reasoning=self.reasoning,
+            state=state,
+            error=error or self.caveat,
+            record=record,
         )
 
 

@@ -25,6 +25,7 @@ UNDO_MS = 20_000
 
 class ChatService(QObject):
     listChanged = Signal()
+    leaving = Signal()
     opened = Signal()
     pathChanged = Signal()  # other messages are on screen
     messageChanged = Signal(object)
@@ -60,6 +61,7 @@ class ChatService(QObject):
         return self.replies.any_in(self.chat.id)
 
     def open(self, chat_id: int = NEW_CHAT) -> None:
+        self.leaving.emit()
         self._save_drafts()
         chat = self.store.chat(chat_id) or Chat()
         draft = self._draft_of(chat.id)

@@ -17,7 +17,7 @@ from fireside.core.remote.endpoints import RemoteModel
 from fireside.core.resuming import ChatCaches
 from fireside.core.settings import SETTINGS, Model, Settings, engine_arguments
 from fireside.core.store import Store
-from fireside.core.writing import RemoteEnd, RemotePiece
+from fireside.core.writing import RemotePiece, RemoteReport
 from fireside.server import Server
 from fireside.services.remotes import RemoteService
 from fireside.services.timing import Background, timer
@@ -27,7 +27,7 @@ from fireside_engine import Cancelled, Device, MemoryPlan, ModelInfo, Piece, def
 DRAWING_SHARE, DRAWING_SHARE_OF_SPARE_CORE = 0.025, 0.08
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.033, 0.15
 RELOAD_DELAY_MS = 700
-Report = worker.Report | RemotePiece | RemoteEnd
+Report = worker.Report | RemoteReport
 
 
 class EngineService(QObject):

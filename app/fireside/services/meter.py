@@ -35,13 +35,19 @@ class MeterService(QObject):
             signal.connect(self._forget)
         for signal in (chats.pathChanged, chats.draftEdited, chats.draftReplaced, self._engine.settingsChanged):
             signal.connect(self._measurer.start)
+        chats.leaving.connect(self._stop_work)
         chats.replies.busyChanged.connect(self._busy_changed)
         self.readAhead.connect(self._reader.start)  # more may have been typed meanwhile
         self._engine.reported.connect(self._handle)
 
-    def _forget(self) -> None:
+    def _stop_work(self) -> None:
         self._stop_reading()
+        if self._job:
+            self._engine.worker.stop(self._job)
         self._job = 0
+
+    def _forget(self) -> None:
+        self._stop_work()
         self.measured, self.problem, self.first_seen, self.costs = None, "", None, {}
         self.changed.emit()
         self._measurer.start()

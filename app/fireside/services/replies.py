@@ -14,7 +14,7 @@ from fireside.core import settings, worker
 from fireside.core.chats import REMOTE, Message, State
 from fireside.core.remote.endpoints import RemoteModel
 from fireside.core.store import Store
-from fireside.core.writing import ALTERNATIVES, Opening, RemoteEnd, RemotePiece, Writing
+from fireside.core.writing import ALTERNATIVES, Opening, RemoteCut, RemoteEnd, RemotePiece, Writing
 from fireside.services.engine import EngineService, Report
 from fireside.services.timing import start_unless_running, timer
 from fireside_engine import Cancelled, ContextOverflow, Failure, Piece, Reading, Reply
@@ -195,6 +195,9 @@ class ReplyService(QObject):
             touched.add(job)
             if isinstance(report, RemotePiece):
                 running.writing.add_remote(report)
+            elif isinstance(report, RemoteCut):
+                said = self.tr("The chat outgrew the server's context. Turns left out, from its start: {}.")
+                running.writing.caveat = said.format(report.turns)
             elif isinstance(report, RemoteEnd):
                 running.writing.finish_remote(report)
                 self._end(job, report.finish)

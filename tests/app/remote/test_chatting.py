@@ -6,6 +6,7 @@ import keyring.backends.fail
 import keyring.backends.null
 import pytest
 from PySide6.QtCore import QPoint
+from PySide6.QtWidgets import QLabel
 
 from fireside.core import log
 from fireside.core.chats import Draft
@@ -88,6 +89,20 @@ def test_a_plain_server_is_asked_again_without_what_it_refuses_and_is_not_asked_
     reply = user.ask("Hi")
     assert (reply.text, reply.state, reply.error) == ("Half", "failed", f"The connection to {server.host} was lost.")
     assert not user.views()[-1].buttons["continue"].isEnabled()
+
+
+def test_a_chat_too_long_for_the_server_loses_its_oldest_turns_and_says_so(user, endpoint, connect):
+    server, refusal = endpoint(), (400, {}, {"error": {"message": "It exceeds the available context size"}})
+    server.refuse = lambda body: len(str(body.get("messages"))) > 300 and refusal
+    user.launch(system_prompt="Be brief")
+    connect(server.address)
+    for number in range(6):
+        reply = user.ask(f"Q{number}")
+    sent = [message["content"] for message in server.bodies[-1]["messages"]]
+    assert sent == ["Be brief", "Q4", "Hello there", "Q5"]
+    assert (reply.state, reply.error[-3:]) == ("end", " 4.")
+    assert reply.error in [label.text() for label in user.views()[-1].findChildren(QLabel)]
+    assert "exceeds the available context" in user.ask("x" * 400).error
 
 
 @pytest.mark.parametrize("script", [["hang"], ["So far", "hang"]])

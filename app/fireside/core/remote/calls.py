@@ -8,7 +8,7 @@ from typing import Any
 
 from fireside.core.remote.endpoints import RemoteModel
 from fireside.core.remote.keys import Keys
-from fireside.core.writing import RemoteEnd, RemotePiece
+from fireside.core.writing import RemoteReport
 from fireside_engine import Failure
 
 
@@ -21,7 +21,7 @@ class Call:
         model: RemoteModel,
         keys: Keys,
         request: Mapping[str, Any],
-        report: Callable[[RemotePiece | RemoteEnd | Failure], None],
+        report: Callable[[RemoteReport | Failure], None],
     ) -> None:
         self._stopped = threading.Event()
         self._cancel: Callable[[], object] = lambda: None

@@ -10,7 +10,7 @@ import httpx2
 
 from fireside.core.language import tr
 from fireside.core.remote.endpoints import RemoteError, RemoteModel, is_loopback
-from fireside.core.writing import ALTERNATIVES, RemoteEnd, RemotePiece, Word
+from fireside.core.writing import ALTERNATIVES, RemoteCut, RemoteEnd, RemotePiece, RemoteReport, Word
 
 CONNECT_SECONDS, LISTING_SECONDS, SILENCE_SECONDS = 10, 20, 900  # a long prompt on a slow server is read in silence
 LARGEST_ANSWER = 16 << 20  # of a listing, in bytes, and of a reply, in characters
@@ -38,18 +38,27 @@ async def list_models(address: str, key: str) -> list[RemoteModel]:
 
 
 async def write_reply(
-    job: int, model: RemoteModel, key: str, request: Mapping[str, Any], report: Callable[[RemotePiece], None]
+    job: int, model: RemoteModel, key: str, request: Mapping[str, Any], report: Callable[[RemoteReport], None]
 ) -> RemoteEnd:
     extras, began = dict(_EXTRAS), time.monotonic()
+    messages, dropped = request["messages"], 0
+    head = [message for message in messages[:1] if message["role"] == "system"]
+    starts = [len(head), *(n for n, message in enumerate(messages) if n > len(head) and message["role"] == "user")]
     while True:
         body = {**request, **{name: value for fields in extras.values() for name, value in fields.items()}}
+        body["messages"] = [*head, *messages[starts[dropped] :]]
         try:
             async with _answer("POST", f"{model.address}/chat/completions", key, SILENCE_SECONDS, body) as response:
                 return await _follow(job, model.host, response, began, report)
         except _Refused as refusal:
-            if not (named := [word for word in extras if word in str(refusal)]):
+            words, half = str(refusal).replace(model.host, ""), (len(starts) - dropped) // 2
+            if named := [word for word in extras if word in words]:
+                extras = {word: fields for word, fields in extras.items() if word not in named}
+            elif "context" in words.lower() and half:
+                dropped += 1 << half.bit_length() - 1  # a power of two stays put for many turns, so its cache holds
+                report(RemoteCut(job, dropped))
+            else:
                 raise
-            extras = {word: fields for word, fields in extras.items() if word not in named}
 
 
 async def _follow(

@@ -288,6 +288,8 @@ class ReplyView(MessageView):
 
     def _show_ending(self) -> None:
         message, record, chats = self.message, self.message.record, self.chats
+        if message.error and message.state != "failed":
+            self.stack.addWidget(Label(message.error, "warning", wrap=True))
         if said := self._ending():
             role = {"failed": "error", "length": "warning", "interrupted": "warning"}.get(message.state, "small")
             self.note = Label(said, role, wrap=True)
