@@ -7,7 +7,7 @@ A folder stands for the whole table of goals; models that it lacks are named and
 turns, so that both meet the same machine. Figures are medians over the rounds; llama.cpp's is the better of flash
 attention off and on. Ours go through the public API and include sampling, which llama-bench leaves out.
 
-The last column is the bytes that a step must read, as a share of what plain reading gives just before and after it.
+"Of bandwidth" is the bytes that a step must read, as a share of what plain reading gives just before and after it.
 """
 
 import argparse
@@ -36,7 +36,7 @@ GOALS = {
     **{f"{shape}-Q4_K_M": (2, 1.5) for shape in ("qwen35_0.8b", "qwen35_35b_cut", "llama_8b")},
     **{f"llama_1b-{kind}": (2, 1.4) for kind in QUANTISATIONS},
 }
-SLOW = 3  # seconds; a test that takes us longer gets one round, and llama.cpp no warm-up, which would double its time
+SLOW = 5  # seconds; a prompt that takes us longer gets no warm-up from llama-bench, which would read it twice
 
 
 @numba.njit(nogil=True)
@@ -50,11 +50,14 @@ def touch(streams):
 
 
 def bandwidth(memory):
-    """Bytes per second, over about a third of a second."""
+    """Bytes per second: the best of three tries of about a tenth of a second."""
+    times = []
     with ThreadPoolExecutor(len(memory)) as pool:
-        start = time.perf_counter()
-        list(pool.map(lambda streams: [touch(streams) for _ in range(16)], memory))
-        return 16 * memory.nbytes / (time.perf_counter() - start)
+        for _ in range(3):
+            start = time.perf_counter()
+            list(pool.map(lambda streams: [touch(streams) for _ in range(6)], memory))
+            times.append(time.perf_counter() - start)
+    return 6 * memory.nbytes / min(times)
 
 
 def step_bytes(info, depth):
@@ -75,19 +78,19 @@ def compare(options, model, test, memory):
     reading, ours, theirs, shares = test.startswith("pp"), [], [], []
     flags = ["-p", count * reading, "-n", count * (not reading), "-d", depth, "-t", options.threads]
     with Engine(model, context_size=count + depth + 1, threads=options.threads, device="cpu") as engine:
-        for _ in range(options.rounds):
+        deadline = time.monotonic() + options.patience
+        while not ours or (len(ours) < options.rounds and time.monotonic() < deadline):
             before = 0 if reading else bandwidth(memory)
             ours += benchmark(engine, test, repeats=1)
             if not reading:
                 shares.append(ours[-1] * step_bytes(engine.info, depth + count // 2) * 2 / (before + bandwidth(memory)))
-            slow = depth > 1024 or count / ours[0] > SLOW * (1 if reading else 3)
-            theirs.append(llama_bench(options.llama_bench, model, flags + ["--no-warmup"] * (slow and reading)))
-            if slow:
-                break
+            slow = reading and count / ours[0] > SLOW
+            theirs.append(llama_bench(options.llama_bench, model, flags + ["--no-warmup"] * slow))
     own, other = median(ours), max(map(median, zip(*theirs, strict=True)))
     goal = dict(zip(TESTS, GOALS.get(model.stem, ()))).get(test, "")
     share = f"{median(shares):.0%}" if shares else ""
-    print(f"| {model.stem} | {test} | {own:.1f} | {other:.1f} | {own / other:.2f} | {goal} | {share} |", flush=True)
+    cells = model.stem, test, f"{own:.1f}", f"{other:.1f}", f"{own / other:.2f}", goal, share, len(ours)
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 def main():
@@ -96,13 +99,15 @@ def main():
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("--tests", help="such as pp4096,tg128@4096; by default, those that have a goal")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--patience", type=float, default=30, help="seconds after which a test begins no more rounds")
     options = parser.parse_args()
-    memory = allocate(64 << 20, np.int64)[: (64 << 20) // (4 * options.threads) * 4 * options.threads]
-    memory = memory.reshape(options.threads, 4, -1)
+    stream = 16_000_000 // options.threads + 8  # about 500 MB in all
+    memory = allocate(options.threads * 4 * stream, np.int64).reshape(options.threads, 4, stream)
     memory[:] = 1
     touch(memory[0])
-    print("| Model | Test | Fireside | llama.cpp | Ratio | Goal | Of bandwidth |\n|---|---|---:|---:|---:|---:|---:|")
+    print("| Model | Test | Fireside | llama.cpp | Ratio | Goal | Of bandwidth | Rounds |")
+    print("|---|---|" + "---:|" * 6)
     for given in options.models:
         for model in [given / f"{name}.gguf" for name in GOALS] if given.is_dir() else [given]:
             if not model.exists():

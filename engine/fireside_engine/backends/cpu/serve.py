@@ -37,7 +37,7 @@ from fireside_engine.backends.cpu.team import (
     THREADS,
 )
 
-SPINS = 6000  # before sleeping: long enough to bridge the sampling between two steps
+SPINS = 16000  # before sleeping: about half a millisecond, enough to bridge the sampling between two steps
 ITEM_BITS = 24  # a cursor is phase, next item, end
 ITEM_MASK = 2**ITEM_BITS - 1
 
