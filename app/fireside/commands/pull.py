@@ -8,7 +8,7 @@ from fireside.core.models import figures
 from fireside.core.models.library import Library
 from fireside.core.models.orders import Order
 from fireside.core.models.transfer import Transfer, compile_ahead
-from fireside.core.models.verdict import free_memory, inspect_offer, memory_words, plan
+from fireside.core.models.verdict import inspect_offer, memory_words, plan, room_for_weights
 from fireside_engine import expected_speed
 
 
@@ -23,7 +23,7 @@ def execute(options: argparse.Namespace) -> None:
     hub, models, never = Hub(), Library().folder, threading.Event()
     reference = hub.reference(options.repository)
     repository = hub.repository(reference.repository, reference.revision)
-    offer = repository.choose(reference.choice, free_memory())
+    offer = repository.choose(reference.choice, room_for_weights())
     if options.check:
         info = inspect_offer(hub, repository, offer, never)
         rows = [

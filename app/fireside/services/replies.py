@@ -22,7 +22,7 @@ from fireside_engine import Cancelled, ContextOverflow, Failure, Piece, Reading,
 if TYPE_CHECKING:
     from fireside.core.remote.calls import Call
 
-SAVE_EVERY_MS = 700
+SAVE_EVERY_MS = 600
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,6 +28,8 @@ class Sheet(QDialog):
         controls = row(*buttons, Button(close or tr("Close"), "", self.reject))
         self.setLayout(column(Label(title, "heading", wrap=True), *body, controls, spacing=12, margins=20))
         self.setMinimumWidth(440)
+        width = max(self.sizeHint().width(), 440)  # Qt would keep the height that the text needs when it is narrower
+        self.resize(width, self.heightForWidth(width))
 
 
 def text_box(name: str, text: str = "", editable: bool = False) -> QPlainTextEdit:
@@ -112,7 +114,7 @@ def show_record(parent: QWidget, message: Message) -> None:
             *([] if remote else [(tr("Made by"), f"Fireside {record.version}, {record.device}")]),
             (tr("Prompt"), tr("{:,} tokens, {:,} from the cache").format(record.prompt_tokens, record.cached_tokens)),
         ]
-        for setting in MODEL_SETTINGS:
+        for setting in (each for each in MODEL_SETTINGS if each.key != "device"):  # the one that was used is above
             value = record.settings.get(setting.key)
             if value not in (None, "") and value is not False and not (remote and value == setting.default):
                 shown = f"{value:g}" if isinstance(value, float) else tr("On") if value is True else str(value)

@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Callable, Sequence
 
-from PySide6.QtWidgets import QMenu
+from PySide6.QtWidgets import QMenu, QWidgetAction
 
 from fireside.core.language import tr
 from fireside.core.remote.endpoints import RemoteModel
 from fireside.core.settings import Model
-from fireside.ui.widgets import add_choice, literal
+from fireside.ui.widgets import Label, add_choice, literal
 
 MOST_INLINE = 12  # more remote models than this go into a menu for each server
 
@@ -22,6 +22,9 @@ def add_models(
     for name, model in models:
         if model in remote[:1]:
             menu.addSeparator()
-            menu.addAction(tr("Remote: the chat leaves this computer")).setEnabled(False)
+            heading, label = QWidgetAction(menu), Label(tr("Remote: the chat leaves this computer"), "warning")
+            label.setContentsMargins(26, 4, 12, 4)
+            heading.setDefaultWidget(label)
+            menu.addAction(heading)
         place = server(model.host) if isinstance(model, RemoteModel) and len(remote) > MOST_INLINE else menu
         add_choice(place, name, model == current, functools.partial(choose, model))

@@ -66,15 +66,17 @@ class NumberControl(QWidget):
             return tr("{} (all)").format(text) if value < 0 else tr("{} tokens").format(text)
         return tr("{} (off)").format(text) if _OFF.get(key) == value else text
 
-    def show_value(self, value: Any, own: bool, stops: Sequence[float]) -> None:
+    def show_value(self, value: Any, own: bool, stops: Sequence[float], usual: float | None = None) -> None:
+        """Without a value, the handle rests at the usual one."""
         self._value, self._stops = value, stops
         self.field.setText(self._text(value))
         self.reset.setVisible(own)
         self.slider.setVisible(bool(stops))
         if stops:
+            rest = (usual or 0) if value is None else value
             self.slider.blockSignals(True)
             self.slider.setRange(0, len(stops) - 1)
-            self.slider.setValue(min(range(len(stops)), key=lambda index: abs(stops[index] - (value or 0))))
+            self.slider.setValue(min(range(len(stops)), key=lambda index: abs(stops[index] - rest)))
             self.slider.blockSignals(False)
         self.explain(tr(self._setting.help) if self._setting.key in _ALWAYS_EXPLAINED else "")
 

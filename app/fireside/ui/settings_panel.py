@@ -86,7 +86,7 @@ class SettingsPanel(Card):
         self.separate.clicked.connect(self._set_separate)
         self.advanced, self.fold = QWidget(), Button(tr("Advanced"), "fold", self._toggle_advanced, "right")
         self.advanced.setLayout(
-            column(*self._controls("Advanced"), self._number("resume_space"), self.separate, spacing=14)
+            column(*self._controls("Advanced"), self.separate, self._number("resume_space"), spacing=14)
         )
         self.advanced.hide()
         body = column(
@@ -183,7 +183,7 @@ class SettingsPanel(Card):
             own = values[key] != SETTINGS[key].default or (key == "context_size" and bool(self._wanted_context))
             honoured = not remote or remote.dialect.honours(key)
             value = shown[key] if not remote else values[key] if honoured else None
-            control.show_value(value, own and honoured, _stops(key, info.trained_context if info else 8192))
+            control.show_value(value, own and honoured, _stops(key, info.trained_context if info else 8192), shown[key])
             control.setEnabled(honoured)
             control.field.setPlaceholderText(tr("Server's") if remote else tr(_UNSET.get(key, "")))
             if not honoured:

@@ -196,6 +196,7 @@ class Sidebar(Card):
         for hit in hits:
             match = re.search(re.escape(self.words[0]), hit.text, re.IGNORECASE)
             start = max(match.start() - 12, 0) if match else 0
+            start = max(hit.text.find(" ", start - 1, start + 12) + 1, start) if start else 0  # at a word
             excerpt = "…" * bool(start) + " ".join(hit.text[start : start + 80].split())
             rows.append(Row(hit.title, hit.chat_id, hit.message_id, excerpt))
         return rows or [Row(self.tr("Nothing found"))]

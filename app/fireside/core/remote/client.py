@@ -119,8 +119,8 @@ async def _answer(
             if not response.is_success:
                 raise await _refusal(host, response, bool(key))
             yield response
-    except RemoteError as error:  # servers quote what they were sent
-        raise type(error)((str(error).replace(key, "…") if key else str(error))[:600]) from None
+    except RemoteError as error:  # servers quote what they were sent; a letter or two is only a placeholder
+        raise type(error)((str(error).replace(key, "…") if len(key) > 2 else str(error))[:600]) from None
     except (httpx2.SSEError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError):
         raise RemoteError(tr("The answer of {} is not that of an OpenAI-compatible server.").format(host)) from None
     except (httpx2.HTTPError, httpx2.InvalidURL, OSError) as error:

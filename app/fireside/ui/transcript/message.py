@@ -268,7 +268,7 @@ class ReplyView(MessageView):
         parts = [self.tr("1 token") if tokens == 1 else self.tr("{:,} tokens").format(tokens)]
         if speed:
             parts.append(self.tr("{} tok/s").format(f"{speed:,.0f}" if speed >= 10 else f"{speed:.1f}"))
-        if first:
+        if first and not self.message.rival:  # side by side there is no room
             parts.append(self.tr("first in {} s").format(f"{first:.1f}" if first >= 0.1 else f"{max(first, 0.01):.2f}"))
         return " · ".join(parts)
 
