@@ -1,4 +1,5 @@
 # PyInstaller's recipe. build.py runs it, after drawing the icons into the work folder.
+import os
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -7,6 +8,7 @@ from PyInstaller.utils.hooks import collect_data_files, collect_submodules, copy
 
 sys.path.insert(0, SPECPATH)
 import contents
+import cuda
 import libraries
 import notices
 
@@ -16,7 +18,8 @@ analysis = Analysis(
     pathex=[SPECPATH],
     hiddenimports=[
         *collect_submodules("fireside"),
-        *collect_submodules("fireside_engine", lambda name: ".backends.torch" not in name),
+        *collect_submodules("fireside_engine"),
+        *(cuda.standard_modules() if os.environ.get(cuda.EDITION) else ()),
         *collect_submodules("chardet"),
         "fireside_resources",
         "numba._devicearray",
@@ -36,8 +39,8 @@ analysis = Analysis(
     ],
     excludes=contents.excluded_modules(),
     # The caches of kernels and of headers are keyed on the engine's source files. python-docx finds its templates
-    # through the folders of its own.
-    module_collection_mode={"fireside_engine": "pyz+py", "docx.parts": "pyz+py"},
+    # through the folders of its own, and Triton compiles from source.
+    module_collection_mode={"fireside_engine": "pyz+py", "docx.parts": "pyz+py", "fireside_engine.backends.torch.kernels": "py"},
 )
 
 binaries = contents.used(analysis.binaries)

@@ -10,7 +10,7 @@ from collections.abc import MutableMapping
 from pathlib import Path
 
 # Those that `-P -m MODULE` runs, as Python would.
-MODULES = ("fireside_engine.backends.cpu.compiler", "fireside_engine.text.renderer", "selftest")
+MODULES = ("fireside_engine.backends.cpu.compiler", "fireside_engine.text.renderer", "fireside_engine.trial", "selftest")
 
 
 def restore(environment: MutableMapping[str, str]) -> None:
@@ -33,6 +33,8 @@ def _run(module: str) -> None:
 
 def main() -> int:
     restore(os.environ)
+    if (cuda := Path(__file__).parent / "cuda").is_dir():  # the CUDA edition's torch; see cuda.py
+        sys.path.insert(0, str(cuda))
     # PyInstaller has loaded Qt, whose hook for `__feature__` inspects every module that is imported, and trips on some.
     builtins.__import__ = getattr(builtins, "__orig_import__", builtins.__import__)
     for name in ("stdout", "stderr"):

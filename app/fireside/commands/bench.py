@@ -10,7 +10,7 @@ from fireside.commands import terminal
 from fireside.core.models import figures
 from fireside.core.models.errors import ModelsError
 from fireside.core.models.library import Library
-from fireside_engine import Engine, benchmark, default_threads, inspect_model
+from fireside_engine import DEVICES, Engine, benchmark, default_threads, inspect_model, list_devices
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("-t", "--threads", 1, "processor threads (the planner's choice)"),
     ):
         lists.add_argument(short, long, type=_numbers(least), action="extend", metavar="N", help=meaning)
+    parser.add_argument("--device", choices=DEVICES, default="auto", help="what runs the model (auto)")
     parser.add_argument("-b", "--batch-size", type=_number(1), default=512, metavar="N", help="tokens per step (512)")
     parser.add_argument("-r", "--repetitions", type=_number(1), default=5, metavar="N", help="runs of each test (5)")
     parser.add_argument("--json", action="store_true", help="print a JSON array with llama-bench's field names")
@@ -54,7 +55,10 @@ def execute(options: argparse.Namespace) -> None:
     results: list[dict[str, Any]] = []
     with terminal.Status() as status:
         for threads in options.threads or [default_threads()]:
-            with Engine(path, needed, options.batch_size, threads, progress=status.progress) as engine:
+            with Engine(path, needed, options.batch_size, threads, options.device, progress=status.progress) as engine:
+                if options.device == "auto" and len(list_devices()) > 1 and not results:
+                    status.clear()
+                    terminal.note(engine.plan.reason)
                 for read, made, depth in tests:
                     test = (f"pp{read}" if read else f"tg{made}") + (f"@{depth}" if depth else "")
                     status.clear()
@@ -68,6 +72,7 @@ def execute(options: argparse.Namespace) -> None:
                             "model_size": info.file_bytes,
                             "model_n_params": info.parameters,
                             "backends": engine.device,
+                            "gpu_info": engine.plan.device.name if engine.plan.device.is_card else "",
                             "n_threads": engine.threads,
                             "n_batch": options.batch_size,
                             "n_prompt": read,
