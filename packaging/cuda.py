@@ -4,6 +4,7 @@ They are not frozen: their libraries find each other by relative paths, and Trit
 """
 
 import os
+import re
 import runpy
 import shutil
 import sys
@@ -15,7 +16,7 @@ from pathlib import Path
 from contents import distributions
 
 EDITION = "FIRESIDE_BUILD_CUDA"  # tells the recipe
-_NOT_FOR_LIBRARIES = {"antigravity", "ensurepip", "idlelib", "lib2to3", "this", "tkinter", "turtle", "turtledemo"}
+_NOT_FOR_LIBRARIES = re.compile(r"__|_?(antigravity|curses|g?dbm|ensurepip|idlelib|lib2to3|nis|this|tkinter|turtle)")
 _NOT_FOR_RUNNING = ("torch/include/", "torch/test/", "..")  # the last are scripts
 
 
@@ -27,8 +28,8 @@ def require_torch() -> None:
 def standard_modules() -> list[str]:
     """All of Python's, since PyInstaller does not see what torch imports."""
     names = []
-    for name in sorted(sys.stdlib_module_names - _NOT_FOR_LIBRARIES):
-        if not name.startswith("__") and (spec := find_spec(name)):
+    for name in sorted(sys.stdlib_module_names):
+        if not _NOT_FOR_LIBRARIES.match(name) and (spec := find_spec(name)):
             names.append(name)
             for folder in map(Path, spec.submodule_search_locations or ()):
                 parts = [file.relative_to(folder).with_suffix("").parts for file in folder.rglob("[!_]*.py")]

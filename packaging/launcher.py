@@ -10,7 +10,12 @@ from collections.abc import MutableMapping
 from pathlib import Path
 
 # Those that `-P -m MODULE` runs, as Python would.
-MODULES = ("fireside_engine.backends.cpu.compiler", "fireside_engine.text.renderer", "fireside_engine.trial", "selftest")
+MODULES = (
+    "fireside_engine.backends.cpu.compiler",
+    "fireside_engine.text.renderer",
+    "fireside_engine.trial",
+    "selftest",
+)
 
 
 def restore(environment: MutableMapping[str, str]) -> None:

@@ -3,7 +3,9 @@
 import os
 import platform
 import runpy
+import shutil
 import sys
+import sysconfig
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -34,6 +36,7 @@ class Device:
     free: int  # what a model could have: one that this process has on a card counts as making way
     problem: str = ""  # why it cannot be used, and what to do about it
     kernels: tuple[str, ...] = ()  # "triton" and "plain", in the order in which they are tried
+    lack: str = ""  # what keeps an NVIDIA card from the first of those
     versions: str = ""  # of torch and the driver
     bandwidth: float = 0.0  # bytes a second, if the driver tells
     simulated: bool = False  # the card's code runs on the processor
@@ -102,29 +105,43 @@ def _nvidia_driver() -> tuple[Any, Device] | None:
     with suppress(nvml.NVMLError):  # in MHz and bits, with two transfers to a tick
         clock = nvml.nvmlDeviceGetMaxClockInfo(handle, nvml.NVML_CLOCK_MEM)
         bandwidth = 2e6 * clock * nvml.nvmlDeviceGetMemoryBusWidth(handle) / 8
-    kernels = ("triton", "plain") if capability >= OLDEST_FOR_TRITON and find_spec("triton") else ("plain",)
-    problem = _cuda_problem(name, capability, newest // 1000)
-    return handle, Device("cuda", name, memory.total, memory.free, problem, kernels, versions, bandwidth)
+    problem, lack = _cuda_problem(name, capability, newest // 1000), _triton_lack(capability)
+    kernels = ("plain",) if lack else ("triton", "plain")
+    return handle, Device("cuda", name, memory.total, memory.free, problem, kernels, lack, versions, bandwidth)
+
+
+def _triton_lack(capability: tuple[int, int]) -> str:
+    if capability < OLDEST_FOR_TRITON:
+        return "they need compute capability 7.5"
+    if not find_spec("triton"):
+        return "they need Triton, which torch brings only on Linux"
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if sys.platform == "linux" and not (compiler and Path(sysconfig.get_path("include"), "Python.h").exists()):
+        return "Triton needs a C compiler and Python's headers (on Debian and Ubuntu, gcc and python3-dev)"
+    return ""
 
 
 def _cuda_problem(name: str, capability: tuple[int, int], newest: int) -> str:
-    """`newest` is the highest major version of CUDA that the driver runs. CUDA 13 dropped the cards before 7.5."""
-    built = int((_torch_build().get("cuda") or "0").partition(".")[0])
-    usable = min(newest, 13 if capability >= (7, 5) else 12)
-    if 0 < built <= usable or min(built, usable) >= 13:
+    """`newest` is the highest major version of CUDA that the driver runs.
+
+    CUDA 13 dropped the cards before 7.5, and those from 10.0 on need 12.8.
+    """
+    built = tuple(map(int, (_torch_build().get("cuda") or "0").split(".")))
+    least, most = (12, 8) if capability >= (10, 0) else (12,), min(newest, 13 if capability >= (7, 5) else 12)
+    if built >= least and built[0] <= most:
         return ""
-    if usable < 12:
+    if most < (13 if capability >= (10, 0) else 12):
         return f"The driver of the {name} is too old for torch. Install a current one from nvidia.com/drivers."
     if getattr(sys, "frozen", False):
-        remedy = "Install a current driver, or run Fireside from source" if built else "Install the CUDA edition"
+        remedy = "Update the driver, or run Fireside from source" if built[0] else "Install the CUDA edition"
         return f"This edition of Fireside cannot use the {name}. {remedy}."
-    index = f"https://download.pytorch.org/whl/{'cu130' if usable >= 13 else 'cu126'}"
-    command = f'"{sys.executable}" -m pip install --force-reinstall "torch>=2.11,<2.14" --index-url {index}'
-    command = f"& {command}" if sys.platform == "win32" else command
-    fault = f"is built for CUDA {built}, which this card or its driver lacks" if built else "has no CUDA"
-    shell = "PowerShell" if sys.platform == "win32" else "a terminal"
+    shell, pip = ("PowerShell", "& ") if sys.platform == "win32" else ("a terminal", "")
+    pip += f'"{sys.executable}" -m pip'
+    index = f"https://download.pytorch.org/whl/{'cu130' if most >= 13 else 'cu126'}"
+    fault = f"is built for CUDA {built[0]}, which does not suit it or its driver" if built[0] else "has no CUDA"
     return (
-        f"The {name} cannot be used, because the installed torch {fault}. Close Fireside and run in {shell}: {command}"
+        f"The {name} cannot be used, because the installed torch {fault}. Close Fireside and run this in {shell}: "
+        f'{pip} uninstall -y torch; {pip} install "torch>=2.11,<2.14" --index-url {index}'
     )
 
 
@@ -147,7 +164,7 @@ def _apple() -> Device | None:
     total = memory.total * 2 // 3  # macOS lets the GPU have at least this much
     problem = "" if version else "This edition of Fireside runs on the processor. For the GPU, run it from source."
     versions = f"torch {version}, macOS {platform.mac_ver()[0]}"
-    return Device("mps", "Apple GPU", total, min(total, memory.free), problem, ("plain",), versions)
+    return Device("mps", "Apple GPU", total, min(total, memory.free), problem, ("plain",), versions=versions)
 
 
 @cache
@@ -159,4 +176,4 @@ def _other() -> Device | None:
     versions = f"torch {build['__version__']}, {platform.platform()}"
     if not (found := verdicts.describe(kind, versions)):
         return None
-    return Device(kind, found["name"], found["total"], found["total"] * 9 // 10, "", ("plain",), versions)
+    return Device(kind, found["name"], found["total"], found["total"] * 9 // 10, kernels=("plain",), versions=versions)

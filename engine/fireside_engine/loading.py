@@ -1,6 +1,8 @@
 """From a wish for a device to a back end. Back ends are imported here, so that only the one in use is paid for."""
 
+import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from os import PathLike, fspath
 
@@ -43,7 +45,7 @@ def settle(
         try:
             choice = replace(choice, device=replace(card, free=_free_memory(choice)))
         except (ImportError, RuntimeError, AssertionError) as error:  # torch raises all of these for a lost card
-            problem = f"The {card.name} could not be started: {str(error).strip().splitlines()[0]}"
+            problem = f"The {card.name} could not be started: {str(error).strip().partition(chr(10))[0]}"
             if device != "auto":
                 raise DeviceError(problem) from error
             choice = replace(choose_device("cpu"), reason=problem)
@@ -89,9 +91,13 @@ def build(
         part, own = share(graph, set(graph.ops) - on_card), [stage for stage in stages if not stage.on_card]
         host = CpuBackend(part, files, context, capacities, threads, report, own)
     try:
-        pools = [(each.conversation, each.capacity) for each in sizes]
+        pools = [(each.conversation + each.spare, each.capacity) for each in sizes]
         return CardBackend(share(graph, on_card), stages, files, card, host, context, plan.rows, pools, threads, report)
-    except BaseException:
+    except BaseException as error:
+        for each in error, error.__cause__:  # whoever keeps the error must not keep the video memory
+            traceback.clear_frames(each.__traceback__ if each else None)
+        with suppress(RuntimeError):
+            card.release()
         if host:
             host.close()
         raise

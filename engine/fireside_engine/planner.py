@@ -10,7 +10,7 @@ import psutil
 from fireside_engine import verdicts
 from fireside_engine.devices import Device, list_devices, processor, require_device
 from fireside_engine.inspector import ModelInfo, Portion
-from fireside_engine.runtime.pages import unit_bytes, units_needed
+from fireside_engine.runtime.pages import SPARE_BYTES, unit_bytes, units_needed
 from fireside_engine.verdicts import Verdict
 
 DEFAULT_CONTEXT = 8192
@@ -60,10 +60,14 @@ class MemoryPlan:
 
     @property
     def cache_budget(self) -> int:
-        """One conversation, and as many more as fit into half of each device's spare memory."""
-        sides = (self.cache, self.available - self.total), (self.video_cache, self.device.free - self.video)
-        more = min((max(spare, 0) / 2 / cache for cache, spare in sides if cache), default=0)
-        return int((self.cache + self.video_cache) * (1 + more))
+        """One conversation, and more in half of each device's spare memory.
+
+        On a card, pools that grow past one conversation and its idle prefixes must fit twice.
+        """
+        spare = max(self.device.free - self.video, 0)
+        extra = max(min(spare / 2, SPARE_BYTES), (spare - self.video_cache) / 2)
+        sides = (self.cache, max(self.available - self.total, 0) / 2), (self.video_cache, extra)
+        return int((self.cache + self.video_cache) * (1 + min((more / one for one, more in sides if one), default=0)))
 
 
 def verdict_key(card: Device, info: ModelInfo) -> object:
@@ -92,8 +96,8 @@ def judge(card: Device, verdict: Verdict, must_be_faster: bool) -> DeviceChoice:
         return DeviceChoice(processor(), f"The {card.name} failed its check: {verdict.problem}.")
     ratio = verdict.card_speed / verdict.cpu_speed
     reason = f"The {card.name} passed its check, at {ratio:.2g} times the processor's speed."
-    if verdict.problem:
-        reason += f" Its fast kernels cannot be used: {verdict.problem}."
+    if lack := verdict.problem or card.lack:
+        reason += f" Its fast kernels cannot be used: {lack}."
     if must_be_faster and ratio <= 1:
         return DeviceChoice(processor(), f"The processor is faster. {reason}")
     return DeviceChoice(card, reason, verdict.kernels)

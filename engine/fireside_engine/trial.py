@@ -29,9 +29,9 @@ from fireside_engine.verdicts import ANSWER
 
 LENGTH, CHECKED = 96, 8  # tokens of the text, and the last of them, whose logits are compared
 SEQUENCES = 3
-# Of the relative error at the middle position, since rounding may swap two experts at a few. The processor rounds
-# activations to int8, which costs up to 7%; a feature left out costs 20% or more.
-AGAINST_THE_CPU, AGAINST_ITSELF = 0.12, 0.015
+# Of the relative error at the middle position, since rounding may swap two experts at a few. The processor's int8
+# activations usually cost 1 to 3%. Where they cost more, plain float32 on the processor has the last word.
+AGAINST_THE_CPU, AGAINST_FLOATS = 0.04, 0.015
 MEASURED_SECONDS = 0.4
 
 
@@ -80,10 +80,13 @@ def _other_ways(backend: Backend, text: Text) -> Iterator[tuple[str, list[Floats
     yield from (("two replies at a time", list(rows)) for rows in zip(*steps, strict=True))
 
 
-def _compare(got: list[Floats], wanted: list[Floats], tolerance: float, what: str) -> None:
+def _error(got: list[Floats], wanted: list[Floats]) -> float:
     with np.errstate(all="ignore"):
-        error = np.median(np.linalg.norm(np.subtract(got, wanted), axis=1) / np.linalg.norm(wanted, axis=1))
-    if not error < tolerance:
+        return float(np.median(np.linalg.norm(np.subtract(got, wanted), axis=1) / np.linalg.norm(wanted, axis=1)))
+
+
+def _compare(got: list[Floats], wanted: list[Floats], what: str) -> None:
+    if not (error := _error(got, wanted)) < AGAINST_FLOATS:
         raise Failed(f"{what} by {error:.1%}" if np.isfinite(error) else "it computed values that are not numbers")
 
 
@@ -111,12 +114,16 @@ def try_out(path: str, card: Device, kernels: str) -> dict[str, Any]:
     with load(DeviceChoice(card, "", kernels)) as backend:
         read = _logits(backend, text.span(0, 0, LENGTH, CHECKED))
         for way, logits in _other_ways(backend, text):
-            _compare(logits, read, AGAINST_ITSELF, f"its results for {way} differ from those for a prompt")
+            _compare(logits, read, f"its results for {way} differ from those for a prompt")
         card_speed = step_bytes / _step_seconds(backend, text)
     with load(DeviceChoice(processor(), "")) as backend:
         wanted = _logits(backend, text.span(0, 0, LENGTH, CHECKED))
-        _compare(read, wanted, AGAINST_THE_CPU, "its results differ from the processor's")
-        return {"card_speed": card_speed, "cpu_speed": step_bytes / _step_seconds(backend, text)}
+        cpu_speed = step_bytes / _step_seconds(backend, text)
+    if not _error(read, wanted) < AGAINST_THE_CPU:
+        with load(DeviceChoice(replace(processor(), kind="cuda", simulated=True), "", "plain")) as backend:
+            wanted = _logits(backend, text.span(0, 0, LENGTH, CHECKED))
+        _compare(read, wanted, "its results differ from the processor's")
+    return {"card_speed": card_speed, "cpu_speed": cpu_speed}
 
 
 def answer(question: dict[str, Any]) -> dict[str, Any]:
@@ -126,8 +133,7 @@ def answer(question: dict[str, Any]) -> dict[str, Any]:
         return try_out(question["path"], Device(**question["card"]), question["kernels"])
     except Exception as error:  # whatever it is, it is a no
         lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
-        # A full card, a full disk or a missing compiler may be gone at the next load.
-        passing = isinstance(error, OutOfVideoMemory | OSError | MemoryError) or "C compiler" in str(error)
+        passing = isinstance(error, OutOfVideoMemory | OSError | MemoryError)  # a full card or disk may be emptied
         return {"problem": lines[0].rstrip(".")[:300]} | ({"passing": True} if passing else {})
 
 

@@ -17,6 +17,7 @@ from fireside_engine.requests import Progress
 
 TRIAL_SECONDS = 240  # for one kind of kernels, compiling included
 DESCRIBE_SECONDS = 60
+ABSENT_SECONDS = 86400  # for which a card that was not there is not looked for again
 STAGE = "Checking the graphics card"
 ANSWER = "answer: "  # begins the child's line among whatever its libraries print
 
@@ -65,7 +66,9 @@ def reach(key: object, kernels: tuple[str, ...], question: dict[str, Any], repor
 def describe(kind: str, versions: str) -> dict[str, Any]:
     """The name and the total memory of torch's card of this kind, or nothing if it has none."""
     with suppress(OSError, ValueError):
-        return dict(json.loads(_record(kind, versions).read_text()))
+        record = _record(kind, versions)
+        if (found := dict(json.loads(record.read_text()))) or time.time() - record.stat().st_mtime < ABSENT_SECONDS:
+            return found
     answer = _ask({"describe": kind}, DESCRIBE_SECONDS, lambda stage, fraction: None)
     found = {} if "problem" in answer else answer
     _keep(_record(kind, versions), found)

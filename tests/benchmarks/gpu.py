@@ -120,7 +120,9 @@ def speed(options, report):
         with Engine(path, 4352, batch_size=2048, device=options.device) as engine:  # llama-bench's batch size
             report.line(None, f"{shape}: {engine.plan.reason}")
             for test, (theirs, times) in targets.items():
-                run = re.sub(r"\d{3,}", "1" if options.simulate == "triton" else "16", test) if options.simulate else test
+                run = (
+                    re.sub(r"\d{3,}", "1" if options.simulate == "triton" else "16", test) if options.simulate else test
+                )
                 if "x" in run:
                     count, sequences = map(int, run[2:].split("x"))
                     ours = median([together(engine, count, sequences, seed) for seed in range(repeats + 1)][1:])

@@ -27,7 +27,7 @@ from fireside_engine.backends.stages import cut
 from fireside_engine.backends.torch import packing
 from fireside_engine.backends.torch.backend import CardBackend
 from fireside_engine.backends.torch.cards import Card
-from fireside_engine.backends.torch.fast import TritonOps
+from fireside_engine.backends.torch.kernels import attention, products, recurrent, rows
 from fireside_engine.files.header import TensorInfo
 from fireside_engine.files.quantisations import SUPPORTED_TYPES
 from fireside_engine.models import trace
@@ -36,6 +36,7 @@ from fireside_engine.ops import Embed, Graph, Projection, Span, Weight
 from tiny import COMMON, FAMILY_KEYS, model_shapes
 
 CARDS = {75: (40, 64 << 10), 86: (28, 99 << 10), 90: (132, 227 << 10)}  # multiprocessors, and shared memory for a block
+MODULES = attention, products, recurrent, rows
 MOST_SPILLED = 128  # bytes for each thread
 BATCHES = {"one": [(1, 1)], "eight": [(1, 1)] * 8, "some": [(48, 1)], "prompt": [(512, 1)]}  # spans: tokens, wanted
 
@@ -141,33 +142,27 @@ class MetaCard(Card):
         return super().staging(shape, dtype) if dtype == torch.int32 else torch.empty(shape, device="meta")
 
 
-def launches(graph, capability, batches):
+def launches(graph, capability, batches, wanted):
     """The compiled kernel of each launch, for each batch. The meta device refuses any step that needs a number."""
     compiled = []
 
-    class Compiling:
-        def __init__(self, kernel):
-            self.kernel = kernel
+    def compile_only(kernel, grid):
+        assert min(grid) > 0 and max(grid[1:], default=1) < 65536, grid
+        if not wanted(kernel.__name__):
+            return lambda *arguments, **options: None
+        return lambda *arguments, **options: compiled.append(kernel.warmup(*arguments, grid=grid, **options))
 
-        def __getitem__(self, grid):
-            assert min(grid) > 0 and max(grid[1:], default=1) < 65536, grid
-            return lambda *arguments, **options: compiled.append(self.kernel.warmup(*arguments, grid=grid, **options))
-
-    class Ops(TritonOps):
-        def _launch(self, kernel, *arguments, **options):
-            super()._launch(Compiling(kernel), *arguments, **options)
-
+    triton.JITFunction.__getitem__ = compile_only
     triton.runtime.driver.set_active(Driver(capability))
     card = MetaCard(torch.device("meta"), "triton", "card", divmod(capability, 10), CARDS[capability][0])
     pools = [(256, 256)] * len(graph.state.windows) + [(8, 8)]
     stages = cut(graph, set(graph.ops))
     backend = CardBackend(graph, stages, NoFiles(), card, None, 8192, 512, pools, 1, lambda stage, fraction: None)
-    backend._ops.__class__ = Ops
     if graph.logits in graph.for_every_token:  # a type's matrix, whose results are no logits
         backend._logits_op = None
     pages = np.zeros((len(graph.state.windows), 256), np.int32)
     for name in batches:
-        backend._pass([Span([0] * count, 0, wanted, pages, 0, 0) for count, wanted in BATCHES[name]])
+        backend._pass([Span([0] * count, 0, last, pages, 0, 0) for count, last in BATCHES[name]])
         yield name, compiled.copy()
         compiled.clear()
 
@@ -182,28 +177,53 @@ def usage(kernel):
     return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups()))
 
 
+def compiled_for(capability, model, batches, wanted=lambda name: True):
+    for batch, kernels in launches(graph_of(model), capability, batches, wanted):
+        yield from ((capability, model, batch, kernel) for kernel in kernels)
+
+
+def everything(options):
+    for capability in options.capabilities:
+        for model in options.models:
+            yield from compiled_for(capability, model, options.batches)
+
+
+def quick():
+    names = set()
+    yield from compiled_for(
+        90, "Qwen 3.5 35B", ["one", "prompt"], lambda name: name not in names and not names.add(name)
+    )
+    yield from compiled_for(86, "Gemma 4 E2B", ["prompt"], "attend".__eq__)
+    for capability, kind in (75, "Q6_K"), (86, "MXFP4"), (90, "IQ2_XS"):
+        yield from compiled_for(capability, kind, ["one", "eight"], lambda name: name.startswith("multiply"))
+
+
+def is_kernel(value):
+    return isinstance(value, triton.JITFunction) and value.arg_names[-1] == "EARLY" and value.__name__ != "wait"
+
+
 def main():
     parser, names = argparse.ArgumentParser(description=__doc__), [*MODELS, *SUPPORTED_TYPES]
     parser.add_argument("capabilities", nargs="*", type=int, default=list(CARDS))
     parser.add_argument("--models", nargs="+", choices=names, default=names, metavar="NAME")
     parser.add_argument("--batches", nargs="+", choices=BATCHES, default=list(BATCHES))
     parser.add_argument("--verbose", action="store_true", help="list every kernel")
+    parser.add_argument("--quick", action="store_true", help="each kernel once, and the products for each card")
     options = parser.parse_args()
     sys.modules["fireside_engine.backends.torch.weights"].load_matrix = one_panel
-    seen, failures = set(), 0
-    for capability in options.capabilities:
-        for model in options.models:
-            for batch, kernels in launches(graph_of(model), capability, options.batches):
-                for kernel in (each for each in kernels if each.hash not in seen):
-                    seen.add(kernel.hash)
-                    (registers, spilled), shared = usage(kernel), kernel.metadata.shared
-                    failed = spilled > MOST_SPILLED or shared > CARDS[capability][1]
-                    failures += failed
-                    if failed or options.verbose:
-                        sizes = f"{registers} registers, {spilled} bytes spilled, {shared} shared"
-                        print(
-                            f"{'FAILED ' * failed}sm_{capability} {model}, {batch}: {kernel.name}, {sizes}", flush=True
-                        )
+    seen, failures = {}, 0
+    for capability, model, batch, kernel in quick() if options.quick else everything(options):
+        if kernel.hash not in seen:
+            seen[kernel.hash] = kernel.name
+            (registers, spilled), shared = usage(kernel), kernel.metadata.shared
+            failed = spilled > MOST_SPILLED or shared > CARDS[capability][1]
+            failures += failed
+            if failed or options.verbose:
+                sizes = f"{registers} registers, {spilled} bytes spilled, {shared} shared"
+                print(f"{'FAILED ' * failed}sm_{capability} {model}, {batch}: {kernel.name}, {sizes}", flush=True)
+    if options.quick:
+        kernels = {name for module in MODULES for name, each in vars(module).items() if is_kernel(each)}
+        assert kernels == set(seen.values()), kernels ^ set(seen.values())
     print(f"{len(seen)} kernels compiled, {failures} too large")
     return bool(failures)
 

@@ -117,8 +117,8 @@ def test_a_split_model_replays_its_stages_and_decodes_two_replies_together(tmp_p
 
 @pytest.mark.parametrize("family", FAMILY_KEYS)
 def test_a_sample_has_every_form_of_op_in_fewer_layers(tmp_path, family):
-    lists = {key: value * (8 // len(value)) for key, value in FAMILY_KEYS[family].items() if isinstance(value, list)}
-    keys = {key: value for key, value in lists.items() if "sections" not in key} | {"block_count": 8}
+    lists = {key: value * (16 // len(value)) for key, value in FAMILY_KEYS[family].items() if isinstance(value, list)}
+    keys = {key: value for key, value in lists.items() if "sections" not in key} | {"block_count": 16}
     kinds = lambda name: "Q4_0" if name.startswith("blk.5.ffn_down") else "Q8_0"  # noqa: E731
     files = ModelFiles(write_model(tmp_path / "m.gguf", family, kinds, keys=keys))
     graph = examine(files.headers, files.name)[1]

@@ -52,13 +52,12 @@ def form(op: Op) -> str:
 
 
 def sample(graph: Graph) -> Graph:
-    """The model without the layers that have no form of op that an earlier one lacks."""
-    layers, forms = _layers(graph), set()
-    needed = {BEFORE, AFTER}
+    """The model with only the first layer of each kind, and the last one, of which a prompt runs less."""
+    layers, kinds = _layers(graph), defaultdict[int, list[str]](list)
     for op in graph.ops:
-        if form(op) not in forms:
-            forms.add(form(op))
-            needed.add(layers[op])
+        kinds[layers[op]].append(form(op))
+    needed = {BEFORE, AFTER, max(kinds.keys() - {AFTER})}
+    needed |= set({tuple(sorted(kinds[layer])): layer for layer in sorted(kinds, reverse=True)}.values())
     outputs = {layer: op for op, layer in layers.items()}  # a layer's last op is what the next one starts from
     rebuilt: dict[Op, Op] = {}
     for op in graph.ops:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -141,6 +142,9 @@ class CardBackend:
             direct = self._card.device.type == "cuda"
             self._arrived[: wanted.count].copy_(self._summaries[: wanted.count], non_blocking=direct)
             return wanted.count
+        except BaseException:
+            self._recordings.forget()  # torch cannot use the memory pool of a failed recording again
+            raise
         finally:
             self._card.wait()
 
@@ -221,4 +225,5 @@ class CardBackend:
             self._host.close()
         self._recordings.forget()
         del self._ops, self._state, self._tables, self._logits, self._summaries, self._arrived
-        self._card.release()
+        with suppress(RuntimeError):  # a card that has failed
+            self._card.release()

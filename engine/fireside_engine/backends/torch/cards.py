@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from fireside_engine.backends.folders import cache_root
 from fireside_engine.errors import DeviceError, OutOfVideoMemory
 
 Replay = Callable[[], None]
@@ -78,6 +79,7 @@ def open_card(kind: str, kernels: str) -> Card:
     facts = torch.get_device_module(kind).get_device_properties(0)
     if kernels != "triton":
         return Card(torch.device(kind, 0), kernels, facts.name)
+    os.environ.setdefault("TRITON_CACHE_DIR", str(cache_root() / "triton"))
     return Card(torch.device(kind, 0), kernels, facts.name, (facts.major, facts.minor), facts.multi_processor_count)
 
 

@@ -58,7 +58,8 @@ class TritonOps(PlainOps):
             self._last = None
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, warps: int = 4, stages: int = 1) -> None:
-        early = self.card.capability >= (9, 0)
+        # In a graph only a kernel can let the next one start early, and the logits come from a copy.
+        early = self.card.capability >= (9, 0) and kernel is not row_kernels.summarise
         kernel[grid](*arguments, early, num_warps=warps, num_stages=stages, launch_pdl=early)
 
     def _new(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -148,7 +149,7 @@ class TritonOps(PlainOps):
         slots, shape = x.shape[0] if chosen is None else chosen.shape[0], (form, rows, columns // STRIP)
         target, used = self._rows(slots, rows // 2 if stack.kind else rows, shuffled), slots // x.shape[0]
         if scales is None:
-            tile = tuning.for_one(self.card, rows, columns, form.words.value)
+            tile = tuning.for_one(self.card, rows, columns, matrix.type)
             arguments = target, x, _fields(matrix), bias, residual, chosen, target.stride(0), x.stride(0), *shape
             grid, options = (_blocks(matrix.panels, tile.panels), slots), (used, stack.kind, shuffled)
             self._launch(products.multiply_one, grid, *arguments, tile.panels, tile.breadth, *options, warps=tile.warps)
@@ -161,7 +162,7 @@ class TritonOps(PlainOps):
             self._launch(products.finish, (slots, _blocks(width, BLOCK)), *arguments, *sizes, stack.kind, BLOCK)
 
         if routing or slots <= tuning.SOME_TOKENS:
-            tile = tuning.for_some(self.card, form.words.value, slots // matrix.experts)
+            tile = tuning.for_some(self.card, matrix.type, slots // matrix.experts)
             share = tuning.strips_in_a_share(self.card, tile, rows * matrix.experts, columns)
             sums = self._new(_blocks(columns // STRIP, share), slots, rows)
             inputs, sizes = (x, _fields(matrix), order, starts, slots), (tile.panels, tile.breadth, share, tile.tokens)

@@ -1,6 +1,7 @@
 """Pages and recurrent slots in video memory.
 
 A card has no memory that costs nothing until it is used, so each pool starts at one conversation and grows on demand.
+While it grows it exists twice, which the planner allows for.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,19 +15,17 @@ from fireside_engine import ops
 from fireside_engine.backends.stages import state_size
 from fireside_engine.ops import PAGE, Graph
 
-SPARE_UNITS = 2  # a resumed conversation copies a page or a slot
-
 
 class State:
     def __init__(
         self, graph: Graph, sizes: Sequence[tuple[int, int]], device: torch.device, moved: Callable[[], None]
     ) -> None:
-        """`sizes` are each pool's units for one conversation and at most. `moved` is called before one is moved."""
+        """`sizes` are each pool's units at first and at most. `moved` is called before one is moved."""
         self._places, self._limits, self._moved = graph.places, [most for _, most in sizes], moved
         kinds = [*((size, torch.float16) for size in graph.state.page_sizes), (graph.state.slot_size, torch.float32)]
         self.pools = [
-            torch.zeros((min(least + SPARE_UNITS, most), size), dtype=kind, device=device)
-            for (least, most), (size, kind) in zip(sizes, kinds, strict=True)
+            torch.zeros((least, size), dtype=kind, device=device)
+            for (least, _), (size, kind) in zip(sizes, kinds, strict=True)
         ]
 
     def reach(self, pool: int, unit: int) -> None:

@@ -1,14 +1,15 @@
 """The sizes of the kernels' tiles. They are fixed here, so nothing is tuned at first use.
 
-Those for one token were measured on an H100, on the matrices of an 8B model. The others are chosen so that the compiled
-kernels fit the registers and the shared memory of compute capabilities 7.5, 8.6 and 9.0.
+Those for one token were the fastest for a prototype of that kernel on an H100. The others have not been timed: they are
+chosen so that the compiled kernels fit the registers and the shared memory of compute capabilities 7.5, 8.6 and 9.0.
 """
 
 from typing import NamedTuple
 
 from fireside_engine.backends.stages import WANTED_ROWS
 from fireside_engine.backends.torch.cards import Card
-from fireside_engine.backends.torch.layout import PANEL, STRIP
+from fireside_engine.backends.torch.layout import PANEL, STRIP, layout_of
+from fireside_engine.files.quantisations import FLOAT_TYPES
 
 FEW_TOKENS = 16  # up to this many, each choice of an expert is a product of its own
 SOME_TOKENS = 64  # up to this many, matrices are unpacked as they are multiplied; with more, first, for cuBLAS
@@ -49,20 +50,22 @@ def _fitted(card: Card, tile: Tile) -> Tile:
     return tile
 
 
-def for_one(card: Card, rows: int, columns: int, words: int) -> Tile:
-    """`words` are those of a strip, or 0 for floats. A thread has one strip of each panel."""
+def for_one(card: Card, rows: int, columns: int, kind: str) -> Tile:
+    """A thread has one strip of each panel."""
     strips = columns // STRIP
-    if not words:
+    if kind in FLOAT_TYPES:
         return _fitted(card, Tile(1, min(power_of_two(strips), 32), 4))
     small = rows <= 8192 and strips <= 128
     breadth = max(min(power_of_two(strips), 64 if small else 128), 32)
-    return _fitted(card, Tile(1 if (small and rows <= 4096) or words > 6 else 2, breadth, breadth // 32))
+    return _fitted(
+        card, Tile(1 if (small and rows <= 4096) or layout_of(kind).words > 6 else 2, breadth, breadth // 32)
+    )
 
 
-def for_some(card: Card, words: int, tokens: int) -> Tile:
+def for_some(card: Card, kind: str, tokens: int) -> Tile:
     if not _has_tensor_cores(card):
         return Tile(32, 1, 4, 16)
-    breadth = 2 if not words else 8 if tokens <= 16 else 4
+    breadth = 2 if kind in FLOAT_TYPES else 8 if tokens <= 16 else 4
     return _fitted(card, Tile(16 if tokens <= 16 else 32, breadth, 4, 16 if tokens <= 16 else 64))
 
 
@@ -91,7 +94,5 @@ def for_attention(card: Card, wide: int, group: int, prompt: bool) -> AttentionT
     least = max(power_of_two(group), 16)
     if not _has_tensor_cores(card):
         return AttentionTile(least, 16, 4 if wide <= 128 else 8, 1)
-    if not prompt:
-        return AttentionTile(least, min(max(8192 // wide, 16), 64), 4, 2 if wide <= 256 else 1)
-    queries = max(min(8192 // wide, 64), least)
+    queries = max(min(8192 // wide, 64), least) if prompt else least
     return AttentionTile(queries, min(max(8192 // wide, 16), 64), 4, 2 if wide <= 256 else 1)

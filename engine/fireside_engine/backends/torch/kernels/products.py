@@ -135,7 +135,7 @@ def expand(
     tl.store(target + row * (STRIPS * 32) + column, weights, (row < panels * 4) & (column < STRIPS * 32))
 
 
-@triton.jit(do_not_specialize=["first", "width", "slots"])
+@triton.jit(do_not_specialize=["slots"])
 def finish(
     target, sums, scales, bias, residual, chosen, first, width, slots,
     TARGET_STRIDE: tl.constexpr, RESIDUAL_STRIDE: tl.constexpr, ROWS: tl.constexpr, SHARES: tl.constexpr,

@@ -1,0 +1,227 @@
+"""Which device is used, and what is said about it."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from threading import Event
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from engine_helpers import reply
+from fireside.cli import main
+from fireside_engine import (
+    Cancelled,
+    DeviceError,
+    Engine,
+    choose_device,
+    devices,
+    expected_speed,
+    inspect_model,
+    list_devices,
+    plan_memory,
+    trial,
+    verdicts,
+)
+from fireside_engine.backends.torch import functions
+from fireside_engine.backends.torch.plain import PlainOps
+from fireside_engine.planner import judge
+from fireside_engine.runtime.pages import size_pools
+from fireside_engine.verdicts import Verdict
+from simulation import simulated_card
+from tiny import write_model
+
+
+@pytest.fixture
+def path(tmp_path):
+    return write_model(tmp_path / "m é.gguf")
+
+
+@pytest.fixture
+def untried(tmp_path, monkeypatch):
+    """A simulated card, of which nothing is known yet."""
+    monkeypatch.setattr(verdicts, "cache_root", lambda: tmp_path / "cache")
+    with simulated_card("plain", trusted=False):
+        yield list_devices()[1]
+
+
+@pytest.fixture
+def nvidia(monkeypatch):
+    """A function that installs a stand-in for NVIDIA's driver, and a build of torch."""
+
+    def install(torch_cuda, driver=13000, capability=(8, 6), free=7 << 30):
+        answers = {
+            "Init": None,
+            "DeviceGetCount": 1,
+            "DeviceGetHandleByIndex": 0,
+            "DeviceGetName": "NVIDIA GeForce RTX 3070",
+            "DeviceGetMemoryInfo": SimpleNamespace(total=8 << 30, free=free),
+            "DeviceGetCudaComputeCapability": capability,
+            "SystemGetCudaDriverVersion": driver,
+            "SystemGetDriverVersion": "580.1",
+            "DeviceGetMaxClockInfo": 7000,
+            "DeviceGetMemoryBusWidth": 256,
+        }
+        for name, answer in answers.items():
+            monkeypatch.setattr(pynvml, f"nvml{name}", lambda *arguments, answer=answer: answer)
+        monkeypatch.setattr(devices, "_torch_build", lambda: {"__version__": "2.13.0", "cuda": torch_cuda})
+        monkeypatch.setattr(devices, "_nvidia_driver", devices._nvidia_driver.__wrapped__)
+        monkeypatch.setattr(devices, "_apple", lambda: None)
+        monkeypatch.delenv("FIRESIDE_GPU")
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    return install
+
+
+@pytest.mark.parametrize("device", ["cuda", "mps", "xpu"])
+def test_an_absent_device_is_named(path, device, capsys):
+    with pytest.raises(ValueError, match=f"The device {device} is absent: .* Use the device auto or cpu"):
+        Engine(path, device=device)
+    assert main(["bench", str(path), "-p", "4", "-n", "0", "--device", device]) == 1
+    assert f"The device {device} is absent" in capsys.readouterr().err
+
+
+def test_looking_for_cards_imports_no_torch(path, monkeypatch):
+    monkeypatch.delenv("FIRESIDE_GPU")
+    script = (
+        "import sys, fireside_engine as e; e.plan_memory(e.inspect_model(sys.argv[1]));"
+        "len(e.list_devices()) == 1 and e.Engine(sys.argv[1], threads=1).close(); print('torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, path], text=True).split() == ["False"]
+
+
+@pytest.mark.parametrize(
+    ("torch_cuda", "driver", "capability", "advice"),
+    [
+        (None, 13000, (8, 6), 'has no CUDA.* -m pip install "torch>=2.11,<2.14" .*/whl/cu130$'),
+        (None, 12040, (8, 6), "/whl/cu126$"),
+        ("13.0", 12080, (8, 6), "built for CUDA 13.*/whl/cu126$"),
+        ("13.0", 13000, (6, 1), "built for CUDA 13.*/whl/cu126$"),
+        ("12.6", 13000, (12, 0), "built for CUDA 12.*/whl/cu130$"),
+        ("12.6", 11040, (8, 6), "driver .* is too old"),
+    ],
+)
+def test_a_card_that_torch_cannot_use_comes_with_the_remedy(path, nvidia, torch_cuda, driver, capability, advice):
+    nvidia(torch_cuda, driver, capability)
+    with pytest.raises(ValueError, match=advice):
+        Engine(path, device="cuda")
+    with Engine(path, threads=1) as engine:
+        assert (engine.device, engine.plan.reason) == ("cpu", list_devices()[1].problem)
+
+
+def test_the_plan_and_the_speed_count_the_card(tmp_path, nvidia):
+    nvidia("13.0")
+    small = inspect_model(write_model(tmp_path / "m.gguf", "qwen3moe"))
+
+    def grown(gigabytes):
+        times = gigabytes * 10**9 // small.weight_bytes
+        sizes = [{key: times * size for key, size in vars(each).items() if key != "state"} for each in small.portions]
+        portions = tuple(replace(each, **size) for each, size in zip(small.portions, sizes, strict=True))
+        return replace(
+            small, portions=portions, weight_bytes=times * small.weight_bytes, step_bytes=times * small.step_bytes
+        )
+
+    whole, split = plan_memory(grown(4)), plan_memory(grown(12))
+    assert (whole.device.name, whole.on_card, whole.weights) == ("NVIDIA GeForce RTX 3070", 1, 0)
+    assert 4e9 < whole.video < 1.1 * 4e9 + 1.5e9
+    assert split.video <= 7 << 30 and split.video_weights + split.weights == pytest.approx(12e9, rel=0.01)
+    assert split.cache == 0 < split.on_card < 1, "experts leave before any layer's keys do"
+    assert "the processor does the rest" in split.reason
+    assert "no room" in plan_memory(grown(4), video_bytes=0).reason
+    if "triton" in whole.device.kernels:
+        assert expected_speed(grown(4), 1) == pytest.approx(0.6 * 448e9 / grown(4).step_bytes, rel=0.2)
+
+
+def test_a_card_is_tried_out_once_in_a_child_and_used_only_if_it_is_faster(path, untried, monkeypatch):
+    stages = set()
+    with Engine(path, threads=1, progress=lambda stage, fraction: stages.add(stage)) as engine:
+        assert engine.device == "cpu" and verdicts.STAGE in stages
+        assert engine.plan.reason.startswith("The processor is faster. The Simulated card passed its check")
+    monkeypatch.setattr(verdicts, "_ask", None)
+    with Engine(path, threads=1, device="cuda") as engine:
+        assert engine.device == "cuda" and len(reply(engine, [1, 2]).tokens) == 8
+    other = inspect_model(write_model(path.with_name("other.gguf"), kind="Q4_0"))
+    assert "is checked" in choose_device("auto", other).reason
+
+
+def test_without_a_compiler_the_plain_path_is_used_and_the_reason_says_so(nvidia, monkeypatch):
+    nvidia("13.0")
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    card = list_devices()[1]
+    assert card.kernels == ("plain",)
+    assert "Triton" in judge(card, Verdict("plain", "", 2, 1), must_be_faster=True).reason
+
+
+@pytest.mark.parametrize("spare", [0, 10**8, 10**9, 3 * 10**9, 7 * 10**10])
+def test_a_cache_grows_only_where_it_fits_twice(path, plain, spare):
+    state = replace((info := inspect_model(path)).state, page_sizes=(2**21,))  # an 8B model's
+    plan = replace(plan_memory(info), video=0, video_cache=256 << 22)
+    (pages, _) = size_pools(state, 8192, replace(plan, device=replace(plan.device, free=spare)).cache_budget)
+    grows = pages.capacity > pages.conversation + pages.spare
+    assert (pages.capacity - 2 << 22) * (1 + grows) <= plan.video_cache + spare
+    assert grows == (spare > 4e9)
+
+
+def child_runs(monkeypatch, script):
+    start = subprocess.Popen
+
+    def instead(command, **options):
+        return start([sys.executable, "-c", script] if "fireside_engine.trial" in command else command, **options)
+
+    monkeypatch.setattr(subprocess, "Popen", instead)
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        ("import os; print('boom', flush=True); os._exit(9)", "status 9 .boom"),
+        ("import time; time.sleep(99)", "finish"),
+    ],
+)
+def test_a_crash_or_a_hang_is_only_a_no(path, untried, monkeypatch, script, words):
+    monkeypatch.setattr(verdicts, "TRIAL_SECONDS", 0.2 if "sleep" in script else 60)
+    child_runs(monkeypatch, script)
+    with Engine(path, threads=1) as engine:
+        assert engine.device == "cpu" and "failed its check" in engine.plan.reason
+    assert choose_device("auto", engine.info).device.kind == "cpu"
+    with pytest.raises(DeviceError, match=words):
+        Engine(path, device="cuda")
+
+
+def test_a_trial_can_be_stopped_and_then_leaves_no_verdict(path, untried, monkeypatch):
+    child_runs(monkeypatch, "import time; time.sleep(99)")
+    cancel = Event()
+    with pytest.raises(Cancelled):
+        Engine(path, cancel=cancel, progress=lambda stage, fraction: stage == verdicts.STAGE and cancel.set())
+    assert choose_device("auto", inspect_model(path)).device.is_card
+
+
+@pytest.mark.parametrize("passing", [{}, {"passing": True}])
+def test_the_plain_path_stands_in_for_triton(untried, monkeypatch, passing):
+    answers = {"triton": {"problem": "it crashed"} | passing, "plain": {"card_speed": 3.0, "cpu_speed": 2.0}}
+    monkeypatch.setattr(verdicts, "_ask", lambda question, seconds, report: answers[question["kernels"]])
+    verdict = verdicts.reach("key", ("triton", "plain"), {}, None)
+    assert verdict == Verdict("plain", "it crashed", 3.0, 2.0)
+    assert verdicts.recall("key") == (None if passing else verdict)
+
+
+def test_the_trial_finds_wrong_arithmetic(tmp_path, untried, monkeypatch):
+    question = {"path": write_model(tmp_path / "m.gguf", "qwen35moe"), "card": vars(untried), "kernels": "plain"}
+    assert trial.answer(question).keys() == {"card_speed", "cpu_speed"}
+    add, attend, summarise = PlainOps.add, functions.attend, PlainOps.summarise
+    faults = {
+        "one token at a time": (functions, "attend", lambda op, x, *rest: attend(op, x * (len(x) > 1), *rest)),
+        "likeliest tokens": (PlainOps, "summarise", lambda self, logits, to: summarise(self, logits.roll(1, 1), to)),
+        "from the processor's": (PlainOps, "add", lambda self, x, y: add(self, x, y / 2 if self is first[0] else y)),
+    }
+    first, create = [], PlainOps.__init__
+    monkeypatch.setattr(
+        PlainOps, "__init__", lambda self, *arguments: (first.append(self), create(self, *arguments))[1]
+    )
+    for words, fault in faults.items():
+        with monkeypatch.context() as faulty:
+            faulty.setattr(*fault)
+            first.clear()
+            assert words in trial.answer(question)["problem"]
