@@ -16,7 +16,9 @@ from pathlib import Path
 from contents import distributions
 
 EDITION = "FIRESIDE_BUILD_CUDA"  # tells the recipe
-_NOT_FOR_LIBRARIES = re.compile(r"__|_?(antigravity|curses|g?dbm|ensurepip|idlelib|lib2to3|nis|this|tkinter|turtle)")
+_NOT_FOR_LIBRARIES = re.compile(
+    r"__|_?(antigravity|curses|g?dbm|distutils|ensurepip|idlelib|lib2to3|nis|this|tkinter|turtle)"
+)
 _NOT_FOR_RUNNING = ("torch/include/", "torch/test/", "..")  # the last are scripts
 
 
