@@ -17,7 +17,7 @@ from contents import distributions
 
 EDITION = "FIRESIDE_BUILD_CUDA"  # tells the recipe
 _NOT_FOR_LIBRARIES = re.compile(
-    r"__|_?(antigravity|curses|g?dbm|distutils|ensurepip|idlelib|lib2to3|nis|this|tkinter|turtle)"
+    r"__|_?(antigravity|crypt|curses|g?dbm|distutils|ensurepip|idlelib|lib2to3|nis|this|tkinter|turtle)"
 )
 _NOT_FOR_RUNNING = ("torch/include/", "torch/test/", "..")  # the last are scripts
 
