@@ -1,7 +1,7 @@
 """Set Fireside up in .venv beside this file, and run it.
 
 python start.py              open the window
-python start.py COMMAND ...  the command line: pull, list, run, bench
+python start.py COMMAND ...  the command line: pull, list, run, serve, bench
 python start.py test ...     the tests; further arguments go to pytest
 python start.py build        the app that needs no Python, into dist/
 """

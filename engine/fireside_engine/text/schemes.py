@@ -49,7 +49,7 @@ class ByteLevel:
         if ord("?") in self._lacking:
             raise damaged("it cannot spell a question mark")
         if self._lacking:
-            self.notes += ("The vocabulary lacks a few rare characters. The model sees a sign such as ␄ for each.",)
+            self.notes += ("The vocabulary lacks a few rare characters. The model sees a placeholder for each.",)
         self._merger = Merger(len(vocabulary.tokens), _characters(ids), ListedPairs(_listed_merges(vocabulary, ids)))
 
     def words(self, text: str, first: bool) -> Iterable[str]:
