@@ -205,6 +205,7 @@ class Worker:
                     self._fail(getattr(command, "job", 0), error)
 
     def _save_last(self) -> None:
+        self._end_replies()  # so that what was read for them is saved too
         deadline = time.monotonic() + LAST_SAVE_SECONDS
         while self._caches and self._caches.pending and time.monotonic() < deadline:
             self._caches.save_next(self._require_engine(), lambda: time.monotonic() > deadline)
@@ -249,12 +250,15 @@ class Worker:
         about = (engine.info, engine.context_size, engine.device, metadata.version("fireside"))
         self._end(job, Loaded(job, path, *about, engine.tokenizer, engine.template, engine.plan))
 
-    def _unload(self) -> None:
+    def _end_replies(self) -> None:
         with self._lock:
             for request_id in self._jobs:
                 self._require_engine().cancel(request_id)
         while self._jobs:
             self._step()
+
+    def _unload(self) -> None:
+        self._end_replies()
         with self._lock:
             engine, self._engine, self._fitter, self._model = self._engine, None, None, 0
         if self._caches:

@@ -88,8 +88,10 @@ class NumberControl(QWidget):
     def _typed(self) -> None:
         if self.field.text() == self._text(self._value):
             return
+        # Only the words that the fields show are passed over: "500 MB" is not 500.
+        shown = (text.partition(" ")[2] for text in (*map(self._text, (-1, 0, 1)), tr("{} tokens")))
+        typed = re.sub(rf"(?i)\s*({'|'.join(map(re.escape, shown))})$", "", self.field.text().strip())
         # A comma groups digits in a whole number, and is the decimal mark in any other.
-        typed = re.sub(r"(\s+\(?|(?=GB))[^\W\d]+\)?$", "", self.field.text().strip())
         typed = re.sub(r"[,\s](?=\d{3}\b)", "", typed) if self._setting.kind is int else typed.replace(",", ".")
         try:
             self.chosen.emit(self._setting.parse(typed) if typed else self._setting.default)

@@ -1,14 +1,16 @@
 """Chats' caches on disk: used after a restart, kept within their budget, and erased with what they hold."""
 
 import os
+import queue
 import shutil
 import types
 
 import pytest
 
-from fireside.core import resuming
+from fireside.core import resuming, worker
 from fireside.core.paths import home
 from fireside.core.store import Store
+from fireside_engine import Piece, Request
 
 LONG = "Read this. " * 70
 
@@ -34,6 +36,34 @@ def test_a_long_chat_resumes_after_a_restart_with_the_same_reply(user, model, da
     again = user.reply()
     assert user.tokens(again) == user.tokens(first)
     assert again.record.cached_tokens == (0 if damaged else again.record.prompt_tokens - 1)
+
+
+def test_closing_during_a_reply_keeps_what_was_read(endless, tmp_path, monkeypatch):
+    monkeypatch.setattr(worker, "LAST_SAVE_SECONDS", 100)
+    caches, reports = resuming.ChatCaches(tmp_path / "chats", 10**9), queue.SimpleQueue()
+    working = worker.Worker(reports.put, caches)
+    working.send(worker.Load(1, endless, {"threads": 1, "context_size": 2**16}))
+    working.send(worker.Generate(2, Request(list(LONG.encode())), chat=7))
+    while not isinstance(reports.get(timeout=100), Piece):
+        pass
+    assert working.close(100)
+    assert list(caches.folder.glob("7/0-*.pages"))
+
+
+def test_a_size_in_another_unit_is_refused_and_not_misread(user):
+    user.launch()
+    for key, typed, value in (
+        ("resume_space", "1,5 gb", 1.5),
+        ("resume_space", "500 MB", 1.5),
+        ("resume_space", "0.0 (off)", 0),
+        ("penalty_window", "128 tokens", 128),
+        ("penalty_window", "2 k", 128),
+        ("penalty_window", "-1 (all)", -1),
+        ("top_k", "0 (off)", 0),
+        ("max_tokens", "1,000 tokens", 1000),
+    ):
+        user.enter(key, typed)
+        assert user.engine.values()[key] == value
 
 
 def test_the_least_recently_used_go_first_and_zero_is_off(user, model):
