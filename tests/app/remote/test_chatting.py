@@ -11,7 +11,8 @@ from PySide6.QtWidgets import QLabel
 from fireside.core import log
 from fireside.core.chats import Draft
 from fireside.core.exchange import Importer, export_chats
-from fireside.core.remote.endpoints import Endpoints, RemoteError, clean_address
+from fireside.core.remote import client
+from fireside.core.remote.endpoints import Endpoints, RemoteError, clean_address, is_loopback
 
 KEY = "sk-very-secret-123"
 
@@ -80,9 +81,10 @@ def test_alternatives_continue_and_rivals(user, endpoint, connect):
     assert sorted(body["seed"] for body in server.bodies[-3:]) == [1, 2, 3]
 
 
-def test_a_plain_server_is_asked_again_without_what_it_refuses_and_is_not_asked_to_continue(user, endpoint, connect):
+@pytest.mark.parametrize("words", ["logprobs is unsupported", "Logprobs is not enabled for this model"])
+def test_a_plain_server_is_asked_again_without_what_it_refuses_and_cannot_continue(user, endpoint, connect, words):
     server = endpoint(owner="someone")
-    server.refuse = lambda body: "logprobs" in body and (400, {}, {"error": {"message": "logprobs is unsupported"}})
+    server.refuse = lambda body: "logprobs" in body and (400, {}, {"error": {"message": words}})
     server.script = ["Half"]
     user.launch()
     connect(server.address)
@@ -103,6 +105,30 @@ def test_a_chat_too_long_for_the_server_loses_its_oldest_turns_and_says_so(user,
     assert (reply.state, reply.error[-3:]) == ("end", " 4.")
     assert reply.error in [label.text() for label in user.views()[-1].findChildren(QLabel)]
     assert "exceeds the available context" in user.ask("x" * 400).error
+
+
+def test_a_refusal_inside_the_stream_counts_as_one(user, endpoint, connect):
+    server, refusal = endpoint(), b'data: {"error": {"message": "It exceeds the available context size"}}\n\n'
+    user.launch()
+    connect(server.address)
+    user.ask("One")
+    server.refuse = lambda body: setattr(server, "script", [refusal] if len(body["messages"]) > 1 else ["Fits", None])
+    reply = user.ask("Two")
+    assert (reply.text, reply.state, reply.error[-3:]) == ("Fits", "end", " 1.")
+
+
+def test_a_plain_server_may_end_in_its_own_words_or_in_none_and_probabilities_have_a_limit(
+    user, endpoint, connect, monkeypatch
+):
+    monkeypatch.setattr(client, "LARGEST_ODDS", 1000)
+    server = endpoint(owner="someone")
+    user.launch()
+    connect(server.address)
+    for ending in (b'data: {"choices": [{"finish_reason": "eos_token"}]}\n\n', b"data: [DONE]\n\n"):
+        server.script = [*"a" * 20, ending]
+        reply = user.ask("Hi")
+        assert (reply.text, reply.state, reply.record.tokens) == ("a" * 20, "end", 20)
+        assert 0 < len(user.tokens(reply)) < 10
 
 
 @pytest.mark.parametrize("script", [["hang"], ["So far", "hang"]])
@@ -127,8 +153,9 @@ def test_stopping_closes_the_connection_and_keeps_the_text(user, endpoint, conne
         (b'data: {"choices": [{"delta": {"content": 3}}]}\n\n', "not that of an OpenAI-compatible server"),
         (b"data: " + b"[" * 100_000 + b"\n\n", "not that of an OpenAI-compatible server"),
         (b'data: {"choices": [{"finish_reason": "content_filter"}]}\n\n', "early (content_filter)"),
+        (b'error: {"message": "out of memory"}\n\ndata: [DONE]\n\n', "early (it gave no reason)"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_broken_stream_keeps_the_text_and_names_the_cause(user, endpoint, connect, step, said):
     server = endpoint()
@@ -180,13 +207,21 @@ def test_without_a_keyring_the_key_lasts_until_the_app_closes(user, endpoint, ad
     assert len(server.bodies) == 1
 
 
-def test_neither_a_redirect_nor_a_proxy_gets_what_is_meant_for_this_computer(user, endpoint, connect, monkeypatch):
+def test_a_server_without_https_is_not_quietly_used_without_it(user, endpoint, add):
+    server = endpoint()
+    user.launch()
+    assert "begin its address with http://" in add(f"https://{server.host}", KEY)
+    assert server.seen == []
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "0.0.0.0"])
+def test_neither_a_redirect_nor_a_proxy_gets_what_is_for_this_computer(user, endpoint, connect, monkeypatch, host):
     server, other = endpoint(key=KEY), endpoint()
     monkeypatch.setenv("http_proxy", f"http://{other.host}")
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.delenv(name, raising=False)
     user.launch()
-    connect(server.address, KEY)
+    connect(f"http://{host}:{server.server_port}", KEY)
     server.refuse = lambda body: (307, {"Location": f"{other.address}/chat/completions"}, {})
     assert f"redirects to {other.address}" in user.ask("Hi").error
     assert other.seen == []
@@ -213,6 +248,13 @@ def test_a_message_that_waits_for_a_local_model_never_goes_to_a_remote_one(user,
         ("api.example.org", "https://api.example.org/v1"),
         ("https://example.org/api/v1/chat/completions", "https://example.org/api/v1"),
         ("[::1]:8080/v1/models", "http://[::1]:8080/v1"),
+        ("[::]:8080/completion", "http://[::1]:8080/v1"),
+        ("`http://localhost:11434/api/chat`.", "http://localhost:11434/v1"),
+        ("192.168.1.20:8080/v1.", "http://192.168.1.20:8080/v1"),
+        ("box.local:8000", "http://box.local:8000/v1"),
+        ("box:8443", "https://box:8443/v1"),
+        ("api.example.org:8000", "https://api.example.org:8000/v1"),
+        ("http://api.example.org:8000", "http://api.example.org:8000/v1"),
         *((bad, None) for bad in ("", "a b", "ftp://a", "a:port", "http://me:secret@a", "http://a/v1?key=secret")),
     ],
 )
@@ -223,6 +265,11 @@ def test_addresses_as_people_type_them(typed, address):
         with pytest.raises(RemoteError) as refusal:
             clean_address(typed)
         assert "secret" not in str(refusal.value)
+
+
+def test_each_name_of_this_computer_is_known():
+    assert all(map(is_loopback, ("localhost", "localhost.", "llm.localhost", "127.0.0.2", "::1", "::ffff:127.0.0.1")))
+    assert not any(map(is_loopback, ("localhost.example.org", "notlocalhost", "127.0.0.1.example.org", "::ffff:1")))
 
 
 def test_a_damaged_list_is_set_aside_and_a_newer_one_is_untouched(fireside_home):

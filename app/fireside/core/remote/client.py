@@ -9,15 +9,18 @@ from typing import Any
 import httpx2
 
 from fireside.core.language import tr
+from fireside.core.remote.dialects import STANDARD
 from fireside.core.remote.endpoints import RemoteError, RemoteModel, is_loopback
 from fireside.core.writing import ALTERNATIVES, RemoteCut, RemoteEnd, RemotePiece, RemoteReport, Word
 
 CONNECT_SECONDS, LISTING_SECONDS, SILENCE_SECONDS = 10, 20, 900  # a long prompt on a slow server is read in silence
 LARGEST_ANSWER = 16 << 20  # of a listing, in bytes, and of a reply, in characters
 MOST_MODELS = 2000
+LARGEST_ODDS = 64 << 20  # characters of a stream, about 100,000 tokens, after which probabilities are not kept
+_FINISHED = ("stop", "eos", "eos_token", "stop_sequence", "end_turn", "length")
 # Wanted but not needed, by the word that a server's refusal would hold.
 _EXTRAS: Mapping[str, Mapping[str, Any]] = {
-    "logprobs": {"logprobs": True, "top_logprobs": ALTERNATIVES},
+    "logprob": {"logprobs": True, "top_logprobs": ALTERNATIVES},
     "stream_options": {"stream_options": {"include_usage": True}},
 }
 
@@ -49,12 +52,12 @@ async def write_reply(
         body["messages"] = [*head, *messages[starts[dropped] :]]
         try:
             async with _answer("POST", f"{model.address}/chat/completions", key, SILENCE_SECONDS, body) as response:
-                return await _follow(job, model.host, response, began, report)
+                return await _follow(job, model, response, began, report)
         except _Refused as refusal:
-            words, half = str(refusal).replace(model.host, ""), (len(starts) - dropped) // 2
+            words, half = str(refusal).replace(model.host, "").lower(), (len(starts) - dropped) // 2
             if named := [word for word in extras if word in words]:
                 extras = {word: fields for word, fields in extras.items() if word not in named}
-            elif "context" in words.lower() and half:
+            elif "context" in words and half:
                 dropped += 1 << half.bit_length() - 1  # a power of two stays put for many turns, so its cache holds
                 report(RemoteCut(job, dropped))
             else:
@@ -62,18 +65,20 @@ async def write_reply(
 
 
 async def _follow(
-    job: int, host: str, response: httpx2.Response, began: float, report: Callable[[RemotePiece], None]
+    job: int, model: RemoteModel, response: httpx2.Response, began: float, report: Callable[[RemotePiece], None]
 ) -> RemoteEnd:
-    reason, length = None, 0
+    host, reason, length, heard = model.host, None, 0, 0
     usage: dict[str, Any] = {}
     times: list[float] = []  # of each piece
     async for event in httpx2.EventSource(response):
         if event.data.strip() == "[DONE]":
-            reason = reason or "stop"
+            # The servers that we know always give a reason. Older llama-servers say this after an error too.
+            reason = reason or ("stop" if times and model.dialect is STANDARD else tr("it gave no reason"))
             break
-        chunk = json.loads(event.data or "{}")
+        chunk, heard = json.loads(event.data or "{}"), heard + len(event.data)
         if chunk.get("error") or chunk.get("object") == "error":
-            raise RemoteError(tr("{} reports an error: {}").format(host, _complaint(chunk)))
+            said = tr("{} reports an error: {}").format(host, _complaint(chunk))
+            raise RemoteError(said) if times else _Refused(said)  # some refuse only once the stream has begun
         usage = chunk.get("usage") or usage
         for choice in (chunk.get("choices") or [])[:1]:
             delta, reason = choice.get("delta") or {}, choice.get("finish_reason") or reason
@@ -83,11 +88,11 @@ async def _follow(
                 raise RemoteError(tr("The reply passed the limit of {:,} characters.").format(LARGEST_ANSWER))
             if text or reasoning:
                 times.append(time.monotonic())
-                words = tuple(map(_word, (choice.get("logprobs") or {}).get("content") or ()))
-                report(RemotePiece(job, text, reasoning, words))
+                odds = choice.get("logprobs") if heard <= LARGEST_ODDS else None
+                report(RemotePiece(job, text, reasoning, tuple(map(_word, (odds or {}).get("content") or ()))))
     if reason is None:
         raise httpx2.ReadError("the stream ended early")
-    if reason not in ("stop", "eos", "length"):
+    if reason not in _FINISHED:
         raise RemoteError(tr("{} ended the reply early ({}).").format(host, str(reason)[:40]))
     tokens, seconds = int(usage.get("completion_tokens") or len(times)), times[-1] - times[0] if times else 0
     return RemoteEnd(
@@ -145,6 +150,9 @@ async def _refusal(host: str, response: httpx2.Response, keyed: bool) -> RemoteE
 def _unreachable(host: str, error: Exception) -> str:
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
         return tr("The certificate of {} is not trusted. To trust it, name it in SSL_CERT_FILE.").format(host)
+    if isinstance(error, httpx2.ConnectError) and "[SSL" in str(error):
+        said = tr("{} does not answer in HTTPS. To use it without encryption, begin its address with http://.")
+        return said.format(host)
     if isinstance(error, httpx2.ReadTimeout):
         return tr("{} stopped answering.").format(host)
     if isinstance(error, httpx2.ReadError | httpx2.WriteError | httpx2.RemoteProtocolError):

@@ -11,6 +11,8 @@ from fireside.core.paths import home, set_aside, write_atomically
 from fireside.core.remote.dialects import DIALECTS, STANDARD, Dialect
 
 FORMAT = 1
+_LOCAL_DOMAINS = (".local", ".lan", ".internal", ".home.arpa")
+_ROUTES = r"/(chat/completions|completions?|models|api/(chat|generate|tags))$"  # OpenAI's, llama.cpp's and Ollama's
 
 
 class RemoteError(ValueError):
@@ -43,7 +45,7 @@ class RemoteModel:
 
 def clean_address(typed: str) -> str:
     """The base of the API, from a host or any of its usual addresses. Errors never repeat it: it may hold a key."""
-    text = typed.strip().strip("\"'<>")
+    text = typed.strip().lstrip("\"'`<").rstrip("\"'`>.,;")
     try:
         parts = urlsplit(text if "://" in text else f"//{text}")
         sound = parts.hostname and parts.port != 0 and parts.scheme in ("", "http", "https")
@@ -53,17 +55,28 @@ def clean_address(typed: str) -> str:
         raise RemoteError(tr("That is not a web address. Give one like http://192.168.1.20:8080/v1."))
     if "@" in parts.netloc or parts.query:
         raise RemoteError(tr("The address cannot hold a password or a query. A key goes in the key's field."))
-    host = parts.hostname or ""
-    nearby = parts.port not in (None, 443) or "." not in host or is_loopback(host)
-    path = re.sub(r"/(chat/completions|completions|models)$", "", parts.path.rstrip("/"))
-    return f"{parts.scheme or ('http' if nearby else 'https')}://{parts.netloc.lower()}{path or '/v1'}"
+    # Servers announce themselves at the address that means "all of mine", which Windows and proxies cannot reach.
+    host, place = parts.hostname or "", parts.netloc.lower()
+    if own := {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host):
+        host, place = own, place.replace(host, own, 1)
+    path = re.sub(_ROUTES, "", parts.path.rstrip("/"))
+    return f"{parts.scheme or _likely_scheme(host, parts.port)}://{place}{path or '/v1'}"
+
+
+def _likely_scheme(host: str, port: int | None) -> str:
+    """A key crosses the internet unencrypted only if the user wrote http://."""
+    try:
+        nearby = not ipaddress.ip_address(host).is_global
+    except ValueError:
+        nearby = "." not in host or host.removesuffix(".").endswith(_LOCAL_DOMAINS)
+    return "http" if (nearby or is_loopback(host)) and port not in (443, 8443) else "https"
 
 
 def is_loopback(host: str) -> bool:
     try:
-        return ipaddress.ip_address(host).is_loopback
+        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
     except ValueError:
-        return host == "localhost"
+        return host.removesuffix(".").rpartition(".")[2] == "localhost"
 
 
 def is_exposed(address: str) -> bool:
