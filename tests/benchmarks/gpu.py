@@ -86,6 +86,7 @@ def conformance(options, report):
                 pairs = [(expected[f"{run}tokens"][:length], expected[f"{run}logits"][:length]) for run in runs]
                 worst = max(error(engine.logits(tokens), logits) for tokens, logits in pairs)
             passed = worst < (ON_THE_PROCESSOR.get(case, TOLERANCE) if moved else TOLERANCE)
+            passed = passed and engine.plan.kernels == options.card.kernels[0]  # and not their stand-in
             where = f"{engine.plan.on_card:.0%} on the card ({engine.plan.kernels})"
             report.line(passed, f"{case}, {where}, batches of {batch}: error {worst:.1e}")
 

@@ -185,7 +185,7 @@ def compiled_for(capability, model, batches, wanted=lambda name: True):
 def everything(options):
     for capability in options.capabilities:
         for model in options.models:
-            yield from compiled_for(capability, model, options.batches)
+            yield from compiled_for(capability, model, options.batches, re.compile(options.kernels).match)
 
 
 def quick():
@@ -207,6 +207,7 @@ def main():
     parser.add_argument("capabilities", nargs="*", type=int, default=list(CARDS))
     parser.add_argument("--models", nargs="+", choices=names, default=names, metavar="NAME")
     parser.add_argument("--batches", nargs="+", choices=BATCHES, default=list(BATCHES))
+    parser.add_argument("--kernels", default="", metavar="PATTERN", help="only those whose names begin so")
     parser.add_argument("--verbose", action="store_true", help="list every kernel")
     parser.add_argument("--quick", action="store_true", help="each kernel once, and the products for each card")
     options = parser.parse_args()

@@ -77,6 +77,7 @@ def test_each_kind_of_batch_agrees_with_the_reference(tmp_path, monkeypatch, ker
     for name, value in {"SEPARATE_ROWS": 2, "SOME_TOKENS": 2, "FEW_TOKENS": 1, "PROGRAMS": 1}.items():
         monkeypatch.setattr(tuning, name, value)
     monkeypatch.setattr(plain_path, "SCORES", 2000)
+    monkeypatch.setattr(tuning, "for_attention", lambda *shape: tuning.AttentionTile(16, 64, 4, 1))
     family, kind, keys = MODELS[model]
     path, texts = write_model(tmp_path / "m.gguf", family, kind, keys=keys, vocabulary=301), [random_tokens(99), [5, 6]]
     with Engine(path, device="reference", threads=1) as reference:

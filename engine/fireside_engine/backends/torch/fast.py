@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 
 from fireside_engine import ops
@@ -149,7 +150,7 @@ class TritonOps(PlainOps):
         slots, shape = x.shape[0] if chosen is None else chosen.shape[0], (form, rows, columns // STRIP)
         target, used = self._rows(slots, rows // 2 if stack.kind else rows, shuffled), slots // x.shape[0]
         if scales is None:
-            tile = tuning.for_one(self.card, rows, columns, matrix.type)
+            tile = tuning.for_one(self.card, rows, columns, matrix.type, triton.__version__)
             arguments = target, x, _fields(matrix), bias, residual, chosen, target.stride(0), x.stride(0), *shape
             grid, options = (_blocks(matrix.panels, tile.panels), slots), (used, stack.kind, shuffled)
             self._launch(products.multiply_one, grid, *arguments, tile.panels, tile.breadth, *options, warps=tile.warps)

@@ -50,16 +50,16 @@ def _fitted(card: Card, tile: Tile) -> Tile:
     return tile
 
 
-def for_one(card: Card, rows: int, columns: int, kind: str) -> Tile:
-    """A thread has one strip of each panel."""
+def for_one(card: Card, rows: int, columns: int, kind: str, version: str) -> Tile:
+    """A thread has one strip of each panel. `version` is Triton's."""
     strips = columns // STRIP
     if kind in FLOAT_TYPES:
         return _fitted(card, Tile(1, min(power_of_two(strips), 32), 4))
     small = rows <= 8192 and strips <= 128
     breadth = max(min(power_of_two(strips), 64 if small else 128), 32)
-    return _fitted(
-        card, Tile(1 if (small and rows <= 4096) or layout_of(kind).words > 6 else 2, breadth, breadth // 32)
-    )
+    # Triton 3.6 would spread the panels over threads, which then pass every weight through shared memory.
+    single = (small and rows <= 4096) or layout_of(kind).words > 6 or version.startswith("3.6.")
+    return _fitted(card, Tile(1 if single else 2, breadth, breadth // 32))
 
 
 def for_some(card: Card, kind: str, tokens: int) -> Tile:
