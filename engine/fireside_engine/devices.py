@@ -89,17 +89,17 @@ def _torch_build() -> dict[str, Any]:
 
 @cache
 def _nvidia_driver() -> tuple[Any, Device] | None:
-    """The driver's handle for the card with the most memory, and what never changes about that card."""
+    """The driver's handle for the card that torch will take, and what never changes about that card."""
     import pynvml as nvml
 
     try:
         nvml.nvmlInit()
         handles = [nvml.nvmlDeviceGetHandleByIndex(index) for index in range(nvml.nvmlDeviceGetCount())]
-        handle = max(handles, key=lambda each: nvml.nvmlDeviceGetMemoryInfo(each).total)
+        handle = _first_visible(handles)
         name, memory = nvml.nvmlDeviceGetName(handle), nvml.nvmlDeviceGetMemoryInfo(handle)
         capability, newest = nvml.nvmlDeviceGetCudaComputeCapability(handle), nvml.nvmlSystemGetCudaDriverVersion()
         versions = f"torch {_torch_build().get('__version__')}, driver {nvml.nvmlSystemGetDriverVersion()}"
-    except (nvml.NVMLError, ValueError):  # no driver, or no card
+    except (nvml.NVMLError, ValueError, IndexError):  # no driver, or no card
         return None
     bandwidth = 0.0
     with suppress(nvml.NVMLError):  # in MHz and bits, with two transfers to a tick
@@ -107,7 +107,22 @@ def _nvidia_driver() -> tuple[Any, Device] | None:
         bandwidth = 2e6 * clock * nvml.nvmlDeviceGetMemoryBusWidth(handle) / 8
     problem, lack = _cuda_problem(name, capability, newest // 1000), _triton_lack(capability)
     kernels = ("plain",) if lack else ("triton", "plain")
+    if problem:  # a laptop's card cannot sleep while the driver is open
+        with suppress(nvml.NVMLError):
+            nvml.nvmlShutdown()
     return handle, Device("cuda", name, memory.total, memory.free, problem, kernels, lack, versions, bandwidth)
+
+
+def _first_visible(handles: list[Any]) -> Any:
+    """The driver lists all cards by bus. CUDA counts from the fastest, which is taken to be the largest."""
+    import pynvml as nvml
+
+    wish = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
+    if wish.startswith("GPU-"):
+        return [each for each in handles if nvml.nvmlDeviceGetUUID(each).startswith(wish)].pop()
+    if os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        handles = sorted(handles, key=lambda each: -nvml.nvmlDeviceGetMemoryInfo(each).total)
+    return handles[int(wish) if wish.isdecimal() else 0]
 
 
 def _triton_lack(capability: tuple[int, int]) -> str:
@@ -151,6 +166,8 @@ def _nvidia() -> Device | None:
     import pynvml as nvml
 
     handle, card = found
+    if card.problem:
+        return card
     own = getattr(sys.modules.get("torch.cuda"), "memory_reserved", lambda: 0)()
     with suppress(nvml.NVMLError):
         return replace(card, free=nvml.nvmlDeviceGetMemoryInfo(handle).free + own)

@@ -44,7 +44,7 @@ def settle(
         report("Starting the graphics card", 0.0)
         try:
             choice = replace(choice, device=replace(card, free=_free_memory(choice)))
-        except (ImportError, RuntimeError, AssertionError) as error:  # torch raises all of these for a lost card
+        except Exception as error:  # the card is lost, or torch's libraries clash with this process's, as Qt's may
             problem = f"The {card.name} could not be started: {str(error).strip().partition(chr(10))[0]}"
             if device != "auto":
                 raise DeviceError(problem) from error

@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 
 from fireside_engine import verdicts
+from fireside_engine.backends.torch.layout import APPLE_TENSOR_BYTES
 from fireside_engine.devices import Device, list_devices, processor, require_device
 from fireside_engine.inspector import ModelInfo, Portion
 from fireside_engine.runtime.pages import SPARE_BYTES, unit_bytes, units_needed
@@ -21,6 +22,7 @@ TORCH_BYTES = 700 << 20  # of main memory, for torch and a card's libraries
 CARD_BYTES = 800 << 20  # of video memory, for the driver, cuBLAS, and matrices that are unpacked for a prompt
 CARD_ROWS = 128, 2048  # the fewest and the most rows that a card's passes are sized for
 APPLE_GROWTH = 1.18  # torch's own packed matrices have a scale and an offset for every 32 weights
+APPLE_CACHE_BYTES = APPLE_TENSOR_BYTES - 4 * SPARE_BYTES  # a pool is one tensor, with its spare units
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class MemoryPlan:
         """
         spare = max(self.device.free - self.video, 0)
         extra = max(min(spare / 2, SPARE_BYTES), (spare - self.video_cache) / 2)
+        if self.device.kind == "mps":
+            extra = min(extra, APPLE_CACHE_BYTES - self.video_cache)
         sides = (self.cache, max(self.available - self.total, 0) / 2), (self.video_cache, extra)
         return int((self.cache + self.video_cache) * (1 + min((more / one for one, more in sides if one), default=0)))
 
@@ -86,7 +90,8 @@ def choose_device(device: str = "auto", info: ModelInfo | None = None) -> Device
     if card.problem:
         return DeviceChoice(processor(), card.problem)
     verdict = verdicts.recall(verdict_key(card, info)) if info else None
-    if not verdict or (device != "auto" and not verdict.kernels):  # asking for a card by name checks it again
+    # A card is checked again when it is asked for by name, or has room for what the check had to leave out.
+    if not verdict or (device != "auto" and not verdict.kernels) or card.free >= verdict.enough:
         return DeviceChoice(card, f"The {card.name} is checked against the processor when a model first loads.")
     return judge(card, verdict, device == "auto")
 
@@ -96,9 +101,11 @@ def judge(card: Device, verdict: Verdict, must_be_faster: bool) -> DeviceChoice:
         return DeviceChoice(processor(), f"The {card.name} failed its check: {verdict.problem}.")
     ratio = verdict.card_speed / verdict.cpu_speed
     reason = f"The {card.name} passed its check, at {ratio:.2g} times the processor's speed."
+    if verdict.prompts < 1:
+        reason += f" It reads prompts at only {verdict.prompts:.2g} times the processor's speed."
     if lack := verdict.problem or card.lack:
         reason += f" Its fast kernels cannot be used: {lack}."
-    if must_be_faster and ratio <= 1:
+    if must_be_faster and ratio * min(verdict.prompts, 1) <= 1:
         return DeviceChoice(processor(), f"The processor is faster. {reason}")
     return DeviceChoice(card, reason, verdict.kernels)
 
@@ -149,6 +156,8 @@ def _split(plan: MemoryPlan, info: ModelInfo, choice: DeviceChoice, batch_size: 
 
     for moved in range(len(info.portions)):
         left, kept = info.portions[:moved], info.portions[moved:]
+        if unified and (cache(kept) > APPLE_CACHE_BYTES or any(each.card_bytes >= APPLE_TENSOR_BYTES for each in kept)):
+            continue
         weights = sum(each.weight_bytes for each in left)
         video = int(sum(each.card_bytes for each in kept) * (APPLE_GROWTH if unified else 1)) + cache(kept)
         left_over = plan.available - (video + scratch) * unified

@@ -7,6 +7,7 @@ that it compiles are in Triton's cache afterwards. verdicts.py is the other side
 import json
 import sys
 import time
+import timeit
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -22,7 +23,7 @@ from fireside_engine.errors import OutOfVideoMemory
 from fireside_engine.files.shards import ModelFiles, join_tensors
 from fireside_engine.inspector import examine, weigh
 from fireside_engine.ops import Backend, Floats, Graph, Shortlist, Span
-from fireside_engine.planner import DeviceChoice, default_threads, plan_on
+from fireside_engine.planner import DeviceChoice, MemoryPlan, default_threads, plan_on
 from fireside_engine.runtime.pages import PoolSize, pages_for
 from fireside_engine.runtime.shortlists import whole_row
 from fireside_engine.verdicts import ANSWER
@@ -57,6 +58,7 @@ class Text:
 def _logits(backend: Backend, *spans: Span) -> list[Floats]:
     rows = backend.forward(spans)
     assert rows is not None
+    print(flush=True)  # a sign of life: a slow computer may compile for many minutes in all
     for row in rows:
         if isinstance(row, Shortlist):
             whole = row.whole()
@@ -98,6 +100,10 @@ def _step_seconds(backend: Backend, text: Text) -> float:
     return float(np.quantile(np.diff(times), 0.25))  # other programs only ever slow a step down
 
 
+def _prompt_seconds(backend: Backend, text: Text) -> float:
+    return min(timeit.repeat(lambda: backend.forward([text.span(0, 0, LENGTH, 1)]), number=1, repeat=2))
+
+
 def try_out(path: str, card: Device, kernels: str) -> dict[str, Any]:
     files = ModelFiles(path)
     info, graph = examine(files.headers, files.name)
@@ -105,25 +111,31 @@ def try_out(path: str, card: Device, kernels: str) -> dict[str, Any]:
     info = replace(info, portions=weigh(graph, join_tensors(files.headers, files.name)), state=graph.state)
     text, step_bytes = Text(graph), sum(each.step_bytes for each in info.portions)
 
-    def load(choice: DeviceChoice) -> "closing[Backend]":
-        plan = plan_on(choice, info, LENGTH, 512, None)
-        if plan.device != choice.device:
+    def planned(device: Device, kernels: str = "") -> MemoryPlan:
+        plan = plan_on(DeviceChoice(device, "", kernels), info, LENGTH, 512, None)
+        if plan.device != device:
             raise OutOfVideoMemory(plan.reason)
+        return plan
+
+    def load(plan: MemoryPlan) -> "closing[Backend]":
         return closing(loading.build(plan, graph, files, text.sizes, default_threads(), lambda stage, fraction: None))
 
-    with load(DeviceChoice(card, "", kernels)) as backend:
+    with load(tried := planned(card, kernels)) as backend:
         read = _logits(backend, text.span(0, 0, LENGTH, CHECKED))
         for way, logits in _other_ways(backend, text):
             _compare(logits, read, f"its results for {way} differ from those for a prompt")
-        card_speed = step_bytes / _step_seconds(backend, text)
-    with load(DeviceChoice(processor(), "")) as backend:
+        card_speed, card_prompt = step_bytes / _step_seconds(backend, text), _prompt_seconds(backend, text)
+    with load(planned(processor())) as backend:
         wanted = _logits(backend, text.span(0, 0, LENGTH, CHECKED))
-        cpu_speed = step_bytes / _step_seconds(backend, text)
+        cpu_speed, cpu_prompt = step_bytes / _step_seconds(backend, text), _prompt_seconds(backend, text)
     if not _error(read, wanted) < AGAINST_THE_CPU:
-        with load(DeviceChoice(replace(processor(), kind="cuda", simulated=True), "", "plain")) as backend:
+        with load(planned(replace(processor(), kind="cuda", simulated=True), "plain")) as backend:
             wanted = _logits(backend, text.span(0, 0, LENGTH, CHECKED))
         _compare(read, wanted, "its results differ from the processor's")
-    return {"card_speed": card_speed, "cpu_speed": cpu_speed}
+    found = {"card_speed": card_speed, "cpu_speed": cpu_speed, "prompts": cpu_prompt / card_prompt}
+    if tried.moved:  # those portions were neither checked nor timed
+        found["enough"] = max(tried.video + info.portions[tried.moved - 1].card_bytes, 1.1 * card.free)
+    return found
 
 
 def answer(question: dict[str, Any]) -> dict[str, Any]:

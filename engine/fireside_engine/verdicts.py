@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import subprocess
 import sys
@@ -15,7 +16,8 @@ from typing import Any
 from fireside_engine.backends.folders import cache_root, card_sources, child_environment
 from fireside_engine.requests import Progress
 
-TRIAL_SECONDS = 240  # for one kind of kernels, compiling included
+TRIAL_SECONDS = 240  # for each step of a trial, compiling included. The child prints a line after each.
+PATIENCE = 4  # times as long for all of them
 DESCRIBE_SECONDS = 60
 ABSENT_SECONDS = 86400  # for which a card that was not there is not looked for again
 STAGE = "Checking the graphics card"
@@ -30,6 +32,8 @@ class Verdict:
     problem: str = ""  # with the first that did not
     card_speed: float = 0.0  # bytes of weights a second, while decoding
     cpu_speed: float = 0.0
+    prompts: float = 1.0  # the card's speed at reading them, over the processor's
+    enough: float = math.inf  # if only a part of the sample fitted the card, the free bytes with which more would
 
 
 def _record(*key: object) -> Path:
@@ -55,7 +59,7 @@ def reach(key: object, kernels: tuple[str, ...], question: dict[str, Any], repor
     for each in kernels:
         answer = _ask(question | {"kernels": each}, TRIAL_SECONDS, report)
         if "problem" not in answer:
-            verdict = Verdict(each, verdict.problem, answer["card_speed"], answer["cpu_speed"])
+            verdict = Verdict(each, verdict.problem, **answer)
             break
         verdict, lasting = Verdict(problem=verdict.problem or answer["problem"]), lasting and "passing" not in answer
     if lasting:
@@ -78,13 +82,16 @@ def describe(kind: str, versions: str) -> dict[str, Any]:
 def _ask(question: dict[str, Any], seconds: float, report: Progress) -> dict[str, Any]:
     command = [sys.executable, "-P", "-m", "fireside_engine.trial", json.dumps(question)]
     options: dict[str, Any] = {"env": child_environment(), "creationflags": getattr(subprocess, "CREATE_NO_WINDOW", 0)}
-    started = time.monotonic()
+    started, written, heard = time.monotonic(), 0, 0.0
     with tempfile.TemporaryFile() as log:
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **options)
         try:
             while child.poll() is None:
-                if (waited := time.monotonic() - started) > seconds:
-                    return {"problem": f"it did not finish within {seconds:g} seconds"}
+                waited, size = time.monotonic() - started, os.fstat(log.fileno()).st_size
+                if size > written:
+                    written, heard = size, waited
+                if waited > min(heard + seconds, PATIENCE * seconds):
+                    return {"problem": f"it did not finish within {waited:.0f} seconds"}
                 report(STAGE, waited / (waited + 20))  # how long it takes is not known
                 time.sleep(0.05)
         finally:

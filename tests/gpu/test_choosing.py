@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pynvml
 import pytest
+import torch
 
 from engine_helpers import reply
 from fireside.cli import main
@@ -20,12 +21,17 @@ from fireside_engine import (
     expected_speed,
     inspect_model,
     list_devices,
+    loading,
     plan_memory,
+    planner,
     trial,
     verdicts,
 )
 from fireside_engine.backends.torch import functions
 from fireside_engine.backends.torch.plain import PlainOps
+from fireside_engine.backends.torch.state import State
+from fireside_engine.files.shards import ModelFiles
+from fireside_engine.inspector import examine
 from fireside_engine.planner import judge
 from fireside_engine.runtime.pages import size_pools
 from fireside_engine.verdicts import Verdict
@@ -154,6 +160,82 @@ def test_without_a_compiler_the_plain_path_is_used_and_the_reason_says_so(nvidia
     assert "Triton" in judge(card, Verdict("plain", "", 2, 1), must_be_faster=True).reason
 
 
+@pytest.mark.parametrize(
+    ("visible", "order", "wanted"),
+    [(None, "", 1), ("1,0", "", 2), ("2", "", 0), ("0", "PCI_BUS_ID", 0), ("GPU-2", "", 2), ("3", "", None)],
+)
+def test_among_several_cards_the_one_that_torch_takes_is_described(nvidia, monkeypatch, visible, order, wanted):
+    nvidia("13.0")
+    answers = {
+        "Count": lambda: 3,
+        "HandleByIndex": int,
+        "Name": str,
+        "UUID": lambda card: f"GPU-{card}abc",
+        "MemoryInfo": lambda card: SimpleNamespace(total=[8, 24, 24][card] << 30, free=card << 30),
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", answer)
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", order)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    expected = [] if wanted is None else [(str(wanted), wanted << 30)]
+    assert [(card.name, card.free) for card in list_devices()[1:]] == expected
+
+
+def test_a_card_that_cannot_be_used_is_left_to_sleep(nvidia, monkeypatch):
+    nvidia(None)
+    monkeypatch.setattr(pynvml, "nvmlShutdown", lambda: monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", None))
+    assert list_devices()[1].problem and pynvml.nvmlDeviceGetMemoryInfo is None
+
+
+def test_a_torch_that_loads_only_in_the_child_leaves_the_processor(path, plain, monkeypatch):
+    def clash(choice):
+        raise OSError("[WinError 1114] Error loading c10.dll")
+
+    monkeypatch.setattr(loading, "_free_memory", clash)
+    with Engine(path, threads=1) as engine:
+        assert engine.device == "cpu" and "c10.dll" in engine.plan.reason
+    with pytest.raises(DeviceError, match="could not be started"):
+        Engine(path, device="cuda")
+
+
+def test_a_card_must_gain_more_in_decoding_than_it_loses_in_prompts(untried):
+    kinds = [judge(untried, Verdict("plain", "", 3, 2, prompts), True).device.kind for prompts in (0.5, 0.8, 9)]
+    assert kinds == ["cpu", "cuda", "cuda"]
+
+
+def test_a_card_that_was_too_full_for_the_whole_trial_is_tried_again_with_more_room(path, untried, monkeypatch):
+    monkeypatch.setattr(verdicts, "_ask", lambda question, seconds, report: trial.answer(question))
+    monkeypatch.setattr(trial, "MEASURED_SECONDS", 0)
+    monkeypatch.setattr(planner, "CARD_BYTES", 0)
+    info = inspect_model(path)
+    with monkeypatch.context() as full:
+        whole = plan_memory(info, trial.LENGTH, device="cuda")
+        full.setattr(devices, "SIMULATED_BYTES", whole.video - whole.video_weights // 2)
+        with Engine(path, trial.LENGTH, threads=1, device="cuda") as engine:
+            assert 0 < engine.plan.on_card < 1
+        assert "passed" in choose_device("cuda", info).reason
+    assert "is checked" in choose_device("cuda", info).reason
+
+
+def test_a_mac_gets_no_tensor_of_four_gibibytes(tmp_path, monkeypatch):
+    monkeypatch.setattr(planner, "available_memory", lambda: 1 << 40)
+    choice = planner.DeviceChoice(devices.Device("mps", "Apple GPU", 1 << 39, 1 << 39), "", "plain")
+    files = ModelFiles(write_model(tmp_path / "m.gguf", keys={"block_count": 4}))
+    info, graph = examine(files.headers, files.name)
+    for gibibytes in 1, 4, 9:  # of one conversation
+        context = (gibibytes << 30) * 32 // (2 * info.state.page_sizes[0])
+        plan = planner.plan_on(choice, info, context, 512, None)
+        pages = size_pools(info.state, context, plan.cache_budget)[0]
+        assert 0 < plan.video_cache * pages.capacity / pages.conversation < 4 << 30
+        assert bool(plan.moved) == (gibibytes > 1)
+    table, *rest = info.portions
+    huge = replace(info, portions=(replace(table, card_bytes=5 << 30), *rest))
+    assert planner.plan_on(choice, huge, 512, 512, None).moved == 1
+    with pytest.raises(DeviceError, match="4 GiB"):
+        State(graph, [(1 << 24, 1 << 24), (0, 0)], torch.device("mps"), None)
+
+
 @pytest.mark.parametrize("spare", [0, 10**8, 10**9, 3 * 10**9, 7 * 10**10])
 def test_a_cache_grows_only_where_it_fits_twice(path, plain, spare):
     state = replace((info := inspect_model(path)).state, page_sizes=(2**21,))  # an 8B model's
@@ -190,6 +272,25 @@ def test_a_crash_or_a_hang_is_only_a_no(path, untried, monkeypatch, script, word
         Engine(path, device="cuda")
 
 
+@pytest.mark.parametrize(("steps", "passes"), [(3, True), (99, False)])
+def test_a_slow_trial_is_not_taken_for_a_hang_while_it_makes_progress(monkeypatch, steps, passes):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now, sleep=lambda seconds: None)
+
+    def start(command, stdout, **options):
+        def poll():
+            clock.now += 80
+            done = clock.now > 80 * steps
+            stdout.write(f"{verdicts.ANSWER}{{}}".encode() if done else b"\n")
+            stdout.flush()
+            return 0 if done else None
+
+        return SimpleNamespace(poll=poll, kill=lambda: None, wait=lambda seconds: None, returncode=0)
+
+    monkeypatch.setattr(verdicts, "time", clock)
+    monkeypatch.setattr(verdicts, "subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": start}))
+    assert ("problem" not in verdicts._ask({}, 100, lambda stage, fraction: None)) == passes
+
+
 def test_a_trial_can_be_stopped_and_then_leaves_no_verdict(path, untried, monkeypatch):
     child_runs(monkeypatch, "import time; time.sleep(99)")
     cancel = Event()
@@ -209,7 +310,7 @@ def test_the_plain_path_stands_in_for_triton(untried, monkeypatch, passing):
 
 def test_the_trial_finds_wrong_arithmetic(tmp_path, untried, monkeypatch):
     question = {"path": write_model(tmp_path / "m.gguf", "qwen35moe"), "card": vars(untried), "kernels": "plain"}
-    assert trial.answer(question).keys() == {"card_speed", "cpu_speed"}
+    assert trial.answer(question).keys() == {"card_speed", "cpu_speed", "prompts"}
     add, attend, summarise = PlainOps.add, functions.attend, PlainOps.summarise
     faults = {
         "one token at a time": (functions, "attend", lambda op, x, *rest: attend(op, x * (len(x) > 1), *rest)),

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from engine_helpers import GREEDY, cold, drain, random_tokens, reply, request, split_points
 from fireside_engine import Engine, Failure, ModelError, OutOfVideoMemory, Sampling
-from fireside_engine.backends.torch import shortlists, tables
+from fireside_engine.backends.torch import functions, shortlists, tables
 from fireside_engine.backends.torch.backend import CardBackend
 from fireside_engine.backends.torch.cards import open_card
 from fireside_engine.backends.torch.plain import PlainOps
@@ -121,6 +121,19 @@ def test_prefixes_growing_pools_drafts_and_the_disk_change_no_answer(tmp_path, p
         resumed = reply(engine, prompts[5], sampling=GREEDY)
         assert resumed.cached_tokens > 45
         assert_alike(resumed, expected[5])
+
+
+def test_plain_attention_keeps_to_a_few_shapes_as_a_reply_grows(tmp_path, plain, monkeypatch):
+    lengths, attend = set(), functions.attend
+    path, prompt = write_model(tmp_path / "m.gguf", kind="F16"), random_tokens(124)
+    with Engine(path, 256, device="reference", threads=1) as reference:
+        expected = reply(reference, prompt, sampling=GREEDY)
+    monkeypatch.setattr(functions, "TERMS", 50)  # so that sums are made in parts
+    monkeypatch.setattr(functions, "attend", lambda *given: lengths.add(given[2].shape[1]) or attend(*given))
+    with Engine(path, 256, device="cuda", threads=1) as engine:
+        engine._backend._state.pools[0].fill_(np.nan)
+        assert_alike(reply(engine, prompt, sampling=GREEDY), expected)
+    assert lengths == {128, 256}
 
 
 def test_what_is_read_of_a_page_ends_where_it_is_filled(tmp_path, plain):

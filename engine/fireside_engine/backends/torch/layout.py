@@ -18,6 +18,7 @@ from fireside_engine.files.quantisations import QUANTISATIONS, Quantisation
 from fireside_engine.ops import Weight
 
 STRIP, PANEL = 32, 4
+APPLE_TENSOR_BYTES = 4 << 30  # from here on, torch may read and write the wrong places on Apple's GPUs, with no error
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fireside_engine.backends.torch.functions import product
 from fireside_engine.backends.torch.layout import PANEL, STRIP, Layout, layout_of
 from fireside_engine.files.quantisations import FLOAT_TYPES, bits
 from fireside_engine.files.shards import ModelFiles
@@ -74,7 +75,8 @@ class Matrix:
         return [slice(first + at, first + min(at + step, self.panels)) for at in range(0, self.panels, step)]
 
     def multiply(self, x: Tensor, expert: int) -> Tensor:
-        return torch.cat([x @ self.floats(piece).T for piece in self.pieces(expert, UNPACKED)], 1)[:, : self.rows]
+        parts = [product(x, self.floats(piece).T) for piece in self.pieces(expert, UNPACKED)]
+        return torch.cat(parts, 1)[:, : self.rows]
 
     def look_up(self, rows: Tensor) -> Tensor:
         return self.floats(rows // PANEL)[torch.arange(len(rows), device=rows.device) * PANEL + rows % PANEL]

@@ -134,14 +134,17 @@ class PlainOps:
             end = span.start + len(span.tokens)
             start = end - (here.stop - here.start)
             first = functions.first_seen(op, start) // PAGE * PAGE
-            row, indices = rows.table[here.start], torch.arange(first // PAGE, -(-end // PAGE), device=queries.device)
+            row, places = rows.table[here.start], torch.arange(_rounded(end - first), device=queries.device)
+            indices = ((places[::PAGE] + first) // PAGE).clamp(max=(end - 1) // PAGE)
             numbers = rows.buffer[row[PAGES] + self.state.pool_of(op.memory) * row[PAGES_STRIDE] + indices]
             seen = self._pages(op.memory)[numbers].permute(1, 2, 0, 3, 4).flatten(2, 3)
-            count = max(SCORES // ((end - first) * (op.width // op.memory.head)), 1)
+            seen.masked_fill_(places[:, None] >= end - first, 0)  # a stale NaN would survive a weight of zero
+            count = max(SCORES // (len(places) * (op.width // op.memory.head)), 1)
             for at in range(start, end, count):
-                low, high = functions.first_seen(op, at), min(at + count, end)
-                keys, values = seen[:, :, low - first : high - first].float()
-                results.append(functions.attend(op, queries[here][at - start : high - start], keys, values, sinks))
+                low, high = functions.first_seen(op, at) // PAGE * PAGE, min(at + count, end)
+                asked, size = queries[here][at - start : high - start], _rounded(high - first)
+                keys, values = seen[:, :, low - first : size].float()
+                results.append(functions.attend(op, asked, keys, values, sinks, first + size - high))
         return torch.cat(results)
 
     def _recur(self, op: Op, rows: Rows, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
@@ -167,6 +170,12 @@ class PlainOps:
         best, places = folded.topk(DEPTH + 1, dim=1)
         masses = (folded - best[:, :1].clamp(min=-1e30)).exp().sum(1, keepdim=True)
         summaries.copy_(torch.cat([best, places[:, :DEPTH].float(), masses], 1))
+
+
+def _rounded(positions: int) -> int:
+    """Up to one of a few lengths: on Apple's GPUs, torch compiles and keeps a program and buffers for each shape."""
+    step = max(1 << positions.bit_length() >> 4, 4 * PAGE)
+    return -(-positions // step) * step
 
 
 def _by_span(rows: Rows) -> Iterator[tuple[Span, slice]]:

@@ -13,7 +13,15 @@ from torch import Tensor
 
 from fireside_engine import ops
 from fireside_engine.backends.stages import state_size
+from fireside_engine.backends.torch.layout import APPLE_TENSOR_BYTES
+from fireside_engine.errors import OutOfVideoMemory
 from fireside_engine.ops import PAGE, Graph
+
+
+def _zeros(units: int, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type == "mps" and units * size * dtype.itemsize >= APPLE_TENSOR_BYTES:  # the planner never asks for that
+        raise OutOfVideoMemory("The Apple GPU cannot hold a cache of 4 GiB or more. Choose a smaller cache_bytes.")
+    return torch.zeros((units, size), dtype=dtype, device=device)
 
 
 class State:
@@ -23,16 +31,14 @@ class State:
         """`sizes` are each pool's units at first and at most. `moved` is called before one is moved."""
         self._places, self._limits, self._moved = graph.places, [most for _, most in sizes], moved
         kinds = [*((size, torch.float16) for size in graph.state.page_sizes), (graph.state.slot_size, torch.float32)]
-        self.pools = [
-            torch.zeros((least, size), dtype=kind, device=device)
-            for (least, _), (size, kind) in zip(sizes, kinds, strict=True)
-        ]
+        self.pools = [_zeros(least, size, kind, device) for (least, _), (size, kind) in zip(sizes, kinds, strict=True)]
 
     def reach(self, pool: int, unit: int) -> None:
         old = self.pools[pool]
         if unit >= len(old):
             self._moved()
-            grown = old.new_zeros((min(max(unit + 1, len(old) * 3 // 2), self._limits[pool]), old.shape[1]))
+            units = min(max(unit + 1, len(old) * 3 // 2), self._limits[pool])
+            grown = _zeros(units, old.shape[1], old.dtype, old.device)
             grown[: len(old)] = old
             self.pools[pool] = grown
 
