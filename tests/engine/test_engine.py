@@ -174,6 +174,30 @@ def test_any_drafter_gives_the_same_reply_and_a_sound_cache(path, family):
     assert sum(accepted for _, accepted in lessons) > 100
 
 
+def test_an_interrupt_never_leaves_a_lock_held(path):
+    with Engine(write_model(path)) as engine:
+        scheduler, interrupted = engine._scheduler, 0
+        for line in range(40):
+
+            def trace(frame, event, argument, left=iter(range(line))):  # noqa: B008
+                inside = frame.f_code.co_qualname in ("Scheduler._guarded", "Scheduler._step")
+                if inside and event == "line" and next(left, None) is None:
+                    raise KeyboardInterrupt
+                return trace
+
+            engine.submit(request([1, 2, 3], 1))
+            sys.settrace(trace)
+            try:
+                engine.step()
+            except KeyboardInterrupt:
+                interrupted += 1
+            finally:
+                sys.settrace(None)
+            assert not scheduler._working.locked() and not scheduler._lock._is_owned()
+            drain(engine)
+        assert 15 < interrupted < 40
+
+
 @pytest.mark.parametrize("family", ["gemma3", "qwen35"])
 def test_an_interrupt_at_any_line_of_a_step_leaves_nothing_behind(path, family):
     with Engine(write_model(path, family), batch_size=40) as engine:

@@ -111,7 +111,7 @@ def test_a_character_that_the_vocabulary_cannot_spell_becomes_a_visible_sign(con
     tokenizer = real_tokenizer(conformance, "smollm")
     ids = tokenizer.encode("ok\x04\x1d \x1b[0m \U00050000🙂")
     assert tokenizer.decode(ids) == "ok␄␝ \x1b[0m \ufffd🙂"
-    assert not any(map(tokenizer.is_control, ids)) and "␄" in tokenizer.notes[0]
+    assert not any(map(tokenizer.is_control, ids)) and "placeholder" in tokenizer.notes[0]
     assert not real_tokenizer(conformance, "gpt-2").notes
 
 

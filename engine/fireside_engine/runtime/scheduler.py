@@ -118,6 +118,7 @@ class Scheduler:
             with self._working:
                 yield
         except BaseException as error:
+            self._working, self._lock = Lock(), RLock()  # it may have struck just before one was released
             lost, self.running, self.waiting, self._reading = dict.fromkeys(self.running + self.waiting), [], [], []
             self.cache.reset()
             # A fresh error, since a traceback would keep the step's video memory alive.
