@@ -22,10 +22,10 @@ class Menus(QObject):
         self._window = window
         self._states: list[tuple[Callable[[bool], object], Callable[[], object]]] = []
         self._shortcuts: list[QAction] = []
-        self._file_menu(window.menuBar().addMenu(self.tr("File")))
-        self._chat_menu(window.menuBar().addMenu(self.tr("Chat")))
-        self._view_menu(window.menuBar().addMenu(self.tr("View")))
-        help_menu = window.menuBar().addMenu(self.tr("Help"))
+        self._file_menu(window.menuBar().addMenu(self.tr("&File")))
+        self._chat_menu(window.menuBar().addMenu(self.tr("&Chat")))
+        self._view_menu(window.menuBar().addMenu(self.tr("&View")))
+        help_menu = window.menuBar().addMenu(self.tr("&Help"))
         self._add(help_menu, self.tr("&Keyboard shortcuts"), self._show_shortcuts, "Ctrl+/")
         self._add(help_menu, self.tr("Open &log folder"), open_log_folder)
         self._add(help_menu, self.tr("&Copy diagnostics"), self._copy_diagnostics)

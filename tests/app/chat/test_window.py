@@ -299,6 +299,13 @@ def test_at_800_by_600_the_panels_take_turns(user, model):
     assert (user.window.sidebar.isVisible(), user.window.panel.isVisible()) == (True, False)
 
 
+def test_every_menu_and_item_has_a_letter_of_its_own(user, model):
+    bar = user.open(model).window.menuBar()
+    for menu in [bar, *(action.menu() for action in bar.actions())]:
+        letters = [action.text().partition("&")[2][:1].lower() for action in menu.actions() if action.text()]
+        assert all(letters) and len(set(letters)) == len(letters), letters
+
+
 def test_every_control_has_a_name_and_takes_the_keyboard(user, model):
     user.open(model).ask("Hello")
     user.click("Retry")
