@@ -88,6 +88,10 @@ def test_clicking_a_word_continues_from_an_alternative(user, model):
     point = body.cursorRect(cursor).center()
     point.setX(point.x() + 2)
     QTest.mouseClick(body.viewport(), Qt.MouseButton.LeftButton, pos=point)
+    assert user.transcript.card
+    QTest.mouseClick(user.composer.editor.viewport(), Qt.MouseButton.LeftButton)
+    assert not user.transcript.card
+    QTest.mouseClick(body.viewport(), Qt.MouseButton.LeftButton, pos=point)
     number, button = next((n, each) for n, each in enumerate(user.transcript.card.buttons) if each.isEnabled())
     other, _, word = tokens[index].alternatives[number]
     user.click(button)

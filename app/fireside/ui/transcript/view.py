@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 from PySide6.QtCore import QCoreApplication, QEvent, QPoint, Qt
 from PySide6.QtGui import QResizeEvent, QShowEvent
-from PySide6.QtWidgets import QScrollArea, QWidget
+from PySide6.QtWidgets import QApplication, QScrollArea, QWidget
 
 from fireside.core.chats import Message, Token
 from fireside.services.meter import MeterService
@@ -77,6 +78,7 @@ class Transcript(QScrollArea):
         self._chats.engine.progressed.connect(self._show_busy)
         self._chats.engine.changed.connect(self._show_busy)
         meter.changed.connect(self._show_cut)
+        cast(QApplication, QApplication.instance()).focusChanged.connect(self._focus_moved)
 
     def views(self) -> Iterator[MessageView]:
         for _, widget in self._rows:
@@ -311,6 +313,10 @@ class Transcript(QScrollArea):
         card.show()
         if not view.body.underMouse():
             next((button for button in card.buttons if button.isEnabled()), card).setFocus()
+
+    def _focus_moved(self, old: QWidget | None, new: QWidget | None) -> None:
+        if self.card and new and not self.isAncestorOf(new):
+            self.close_card()
 
     def close_card(self) -> bool:
         card, self.card = self.card, None
