@@ -4,7 +4,6 @@ A symbol is a token's id, or the vocabulary's size plus a code point for a chara
 nothing. These arrays take a tenth of the memory that hash maps of strings would.
 """
 
-from array import array
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -18,13 +17,10 @@ def code_points(texts: Iterable[str]) -> np.ndarray:
 
 
 class ListedPairs:
-    def __init__(self, merges: Iterable[tuple[int, int, int, int]]) -> None:
-        """`merges` are (left, right, result, rank)."""
-        flat = array("i")
-        for merge in merges:
-            flat.extend(merge)
-        flat.extend((NEVER, NEVER, 0, NEVER))  # sorts last, so that every search lands on an entry
-        table = np.frombuffer(flat, np.int32).reshape(-1, 4)
+    def __init__(self, merges: np.ndarray) -> None:
+        """`merges` are rows of left, right and result, the earliest first."""
+        last = (NEVER, NEVER, 0, NEVER)  # sorts last, so that every search lands on an entry
+        table = np.vstack([np.column_stack([merges, np.arange(len(merges))]), last]).astype(np.int32)
         pairs = table[:, 0].astype(np.int64) << 32 | table[:, 1]
         order = np.argsort(pairs, kind="stable")
         self._pairs, self._results, self._ranks = pairs[order], table[order, 2], table[order, 3]

@@ -1,6 +1,8 @@
 """The two ways in which a vocabulary spells text: byte-level BPE and SentencePiece."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain, repeat
+from operator import add
 
 import numpy as np
 import regex
@@ -168,11 +170,17 @@ def _characters(ids: dict[str, int]) -> dict[str, int]:
     return {text: token for text, token in ids.items() if len(text) == 1}
 
 
-def _listed_merges(vocabulary: Vocabulary, ids: dict[str, int]) -> Iterator[tuple[int, int, int, int]]:
-    for rank, merge in enumerate(vocabulary.texts("tokenizer.ggml.merges")):
+def _listed_merges(vocabulary: Vocabulary, ids: dict[str, int]) -> np.ndarray:
+    """[merge, left and right and result], in order. This is most of a load's time, so no loop runs for each merge."""
+    merges, pieces = vocabulary.texts("tokenizer.ggml.merges"), [np.zeros((0, 3), np.int32)]
+    for start in range(0, len(merges), 512):
+        lefts, _, rights = zip(*map(str.partition, merges[start : start + 512], repeat(" ")))
+        texts = chain(lefts, rights, map(add, lefts, rights))
+        pieces.append(np.fromiter(map(ids.get, texts, repeat(-1)), np.int32, 3 * len(lefts)).reshape(3, -1).T)
+    table = np.concatenate(pieces)
+    unusable = (table < 0).any(axis=1)
+    for merge in map(merges.__getitem__, unusable.nonzero()[0]):
         left, _, right = merge.partition(" ")
-        try:
-            yield ids[left], ids[right], ids[left + right], rank
-        except KeyError:
-            if not all(text in vocabulary.ids for text in (left, right, left + right)):
-                raise damaged(f"the merge {merge[:80]!r} uses a token that the vocabulary lacks") from None
+        if not all(text in vocabulary.ids for text in (left, right, left + right)):
+            raise damaged(f"the merge {merge[:80]!r} uses a token that the vocabulary lacks")
+    return table[~unusable]
