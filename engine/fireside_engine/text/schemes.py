@@ -179,7 +179,7 @@ def _listed_merges(vocabulary: Vocabulary, ids: dict[str, int]) -> np.ndarray:
         pieces.append(np.fromiter(map(ids.get, texts, repeat(-1)), np.int32, 3 * len(lefts)).reshape(3, -1).T)
     table = np.concatenate(pieces)
     unusable = (table < 0).any(axis=1)
-    for merge in map(merges.__getitem__, unusable.nonzero()[0]):
+    for merge in map(merges.__getitem__, np.flatnonzero(unusable)):
         left, _, right = merge.partition(" ")
         if not all(text in vocabulary.ids for text in (left, right, left + right)):
             raise damaged(f"the merge {merge[:80]!r} uses a token that the vocabulary lacks")
