@@ -2,13 +2,13 @@
 
 import re
 import zipfile
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fireside.core.chats import Attachment
 from fireside.core.language import tr
+from fireside.core.word import read_body
 
 LARGEST_FILE = 100_000_000  # bytes, and for an archive its unpacked size too
 LONGEST_TEXT = 2_000_000  # characters: about half a million tokens
@@ -86,20 +86,7 @@ def _docx(path: Path) -> tuple[str, str]:
     try:
         with zipfile.ZipFile(path) as archive:
             _limit(sum(member.file_size for member in archive.infolist()), LARGEST_FILE, "bytes")
-        body = docx.Document(str(path)).element.body
+        text = read_body(docx.Document(str(path)))
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
         raise DocumentError(tr("it is locked with a password, damaged, or not a Word document")) from error
-    return "\n".join(_lines(body)), tr("Word, without headers, footnotes and comments")
-
-
-def _lines(element: Any) -> Iterator[str]:
-    """Walks the XML, because the library's own paragraphs leave out tracked insertions and content controls."""
-    for child in element:
-        tag = str(child.tag).rpartition("}")[2]
-        if tag == "p":
-            runs = child.xpath(".//w:r[not(ancestor::w:moveFrom or ancestor::*[local-name()='Fallback'])]")
-            yield "".join(run.text for run in runs)
-        elif tag == "tr":
-            yield "\t".join(" ".join(_lines(cell)) for cell in child.xpath("w:tc | w:sdt"))
-        else:
-            yield from _lines(child)
+    return text, tr("Word, without headers, footnotes and comments")

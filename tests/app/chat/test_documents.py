@@ -1,3 +1,7 @@
+import random
+import shutil
+import subprocess
+
 import docx
 import pytest
 from PySide6.QtGui import QPainter, QPdfWriter
@@ -64,6 +68,53 @@ def test_a_word_document_keeps_its_order_tables_and_tracked_insertions(tmp_path)
     document.add_paragraph("Signed")
     document.save(tmp_path / "a.docx")
     assert read_document(tmp_path / "a.docx").text == "Pay nothing\nRent\t900\nSigned"
+
+
+def write_lists(path, items, forms=("decimal", "lowerLetter", "upperRoman"), patterns=("%1.", "%1.%2", "(%3)")):
+    """Each item is a list and a level. List 100 is the first, 101 counts on with it, 102 starts again at 5."""
+    document, space = docx.Document(), docx.oxml.ns.nsdecls("w")
+    levels = "".join(
+        f'<w:lvl w:ilvl="{n}"><w:start w:val="1"/><w:numFmt w:val="{form}"/><w:lvlText w:val="{pattern}"/></w:lvl>'
+        for n, (form, pattern) in enumerate(zip(forms, patterns))
+    )
+    root = document.part.numbering_part.element
+    root.insert(0, docx.oxml.parse_xml(f'<w:abstractNum {space} w:abstractNumId="99">{levels}</w:abstractNum>'))
+    again = '<w:lvlOverride w:ilvl="0"><w:startOverride w:val="5"/></w:lvlOverride>'
+    for number, own in ((100, ""), (101, ""), (102, again)):
+        root.append(
+            docx.oxml.parse_xml(f'<w:num {space} w:numId="{number}"><w:abstractNumId w:val="99"/>{own}</w:num>')
+        )
+    for item in items:
+        if isinstance(item, str):
+            document.add_paragraph("x", style=item)
+        else:
+            numbered = document.add_paragraph("x")._p.get_or_add_pPr().get_or_add_numPr()
+            numbered.get_or_add_numId().val, numbered.get_or_add_ilvl().val = item
+    document.save(path)
+    return path
+
+
+def test_a_word_documents_clauses_keep_their_numbers(tmp_path):
+    items = [(100, 0), (100, 1), *[(100, 2)] * 4, "Normal", (101, 0), (101, 1), (102, 0), (102, 0), (0, 0)]
+    text = read_document(write_lists(tmp_path / "a.docx", [*items, "List Number", "List Bullet", "List Number"])).text
+    labels = [line.removesuffix("x").strip() for line in text.split("\n")]
+    assert labels == ["1.", "1.a", "(I)", "(II)", "(III)", "(IV)", "", "2.", "2.a", "5.", "6.", "", "1.", "-", "2."]
+
+
+@pytest.mark.skipif(not shutil.which("soffice"), reason="LibreOffice is not installed")
+def test_word_numbers_equal_libreoffices(tmp_path):
+    paths = []
+    for seed in range(8):
+        chance = random.Random(seed)
+        forms = chance.choices(
+            ["decimal", "decimalZero", "lowerLetter", "upperLetter", "lowerRoman", "upperRoman"], k=3
+        )
+        kinds = [(100, 0), (100, 1), (100, 2), (101, 0), (101, 1), (102, 0), "List Number", "Normal"]
+        paths.append(write_lists(tmp_path / f"{seed}.docx", chance.choices(kinds, k=150), forms))
+    command = ["soffice", f"-env:UserInstallation={(tmp_path / 'profile').as_uri()}", "--convert-to", "txt:Text"]
+    subprocess.run([*command, *paths], cwd=tmp_path, check=True)
+    for path in paths:
+        assert read_document(path).text.split() == path.with_suffix(".txt").read_text("utf-8-sig").split()
 
 
 @pytest.mark.parametrize(
