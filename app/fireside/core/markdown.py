@@ -15,6 +15,9 @@ LONGEST_FORMULA = 2000
 DEEPEST = 24  # levels of quotes and lists; the parser would drop what lies past its own limit, so this stays text
 _INLINE_MATHS = re.compile(rf"\\\((.{{1,{LONGEST_FORMULA}}}?)\\\)", re.DOTALL)
 _DISPLAY_ENDS = {"$$": "$$", "\\[": "\\]"}
+_ENVIRONMENT = re.compile(
+    r"\\begin(\{(?:equation|displaymath|align|aligned|gather|multline|cases|[pbvBV]?matrix)\*?\})"
+)
 
 
 @functools.cache
@@ -80,16 +83,19 @@ def _bracket_maths(state: StateInline, silent: bool) -> bool:
 
 
 def _display_maths(state: StateBlock, first: int, limit: int, silent: bool) -> bool:
+    """Between $$ or brackets, which are left out of the formula, or an environment, whose ends are part of it."""
     start = state.bMarks[first] + state.tShift[first]
-    closing = _DISPLAY_ENDS.get(state.src[start : start + 2])
+    environment = _ENVIRONMENT.match(state.src, start)
+    closing = f"\\end{environment[1]}" if environment else _DISPLAY_ENDS.get(state.src[start : start + 2])
     for line in range(first, min(limit, first + 60)) if closing else ():
         body = state.src[start + 2 : state.eMarks[line]].rstrip()
-        if state.isEmpty(line) or not closing or closing in body[:-2]:
+        if state.isEmpty(line) or not closing or closing in body[: -len(closing)]:
             break
         if body.endswith(closing):
             if not silent:
                 token = state.push("math_block", "math", 0)
-                token.content = state.getLines(first, line + 1, state.blkIndent, False).strip()[2:-2].strip()
+                whole = state.getLines(first, line + 1, state.blkIndent, False).strip()
+                token.content = whole if environment else whole[2:-2].strip()
                 token.map, state.line = [first, line + 1], line + 1
             return True
     return False

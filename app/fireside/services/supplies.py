@@ -1,6 +1,7 @@
 """Lexers and typeset formulas. Each takes tens of milliseconds to make, so they are made off the window's thread."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -61,4 +62,5 @@ def _svg(formula: str, display: bool) -> str:
 
     ziamath.config.svg2 = False  # Qt draws only the older form correctly
     ziamath.config.precision = 1
+    formula = re.sub(r"\\label\{[^{}]*\}", "", formula)  # prints nothing in LaTeX, but ziamath would spell it out
     return ziamath.Latex(formula, size=FORMULA_SIZE, inline=not display).svg()

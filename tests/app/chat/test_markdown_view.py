@@ -24,6 +24,7 @@ PARTS = [
     "    indented",
     "Costs $5 and $10, and $x^2$ or \\(y_1\\).",
     "$$\n\\frac{a}{b}\n- c\n$$",
+    "\\begin{align*}\na &= 1 \\\\\nb &= 2\n\\end{align*}",
 ]
 
 
@@ -148,6 +149,14 @@ def test_a_selection_holds_while_its_own_paragraph_grows(show):
 def test_maths_is_typeset_and_bad_maths_stays_readable(show):
     view = show("So $x^2$ and\n\\[\n\\frac{1}{2}\n\\]\nbut $\\frac{1$")
     assert view.document().toRawText() == "So \ufffc and\u2029\ufffc\u2029but \\frac{1"
+
+
+def test_an_environment_is_typeset_without_dollars_and_its_label_prints_nothing(show):
+    nested = "\\begin{equation}\n\\begin{align}\nx &= 2 \\\\\ny &= 3\n\\end{align}\n\\end{equation}"
+    assert show(f"where\n{nested}\nso").document().toRawText() == "where\u2029\ufffc\u2029so"
+    bare, labelled = (show(f"\\begin{{equation}}x{label}\\end{{equation}}") for label in ("", "\\label{eq:x}"))
+    assert bare.grab().toImage() == labelled.grab().toImage()
+    assert show("\\begin{itemize}a\\end{itemize}").toPlainText() == "\\begin{itemize}a\\end{itemize}"
 
 
 def test_hebrew_runs_right_to_left_and_its_code_left_to_right(show):
