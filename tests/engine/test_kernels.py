@@ -124,12 +124,12 @@ def test_compiling_reports_can_be_stopped_happens_once_and_mends_a_damaged_cache
     monkeypatch.delenv("FIRESIDE_KERNEL_CACHE")
     path, stop = write_model(tmp_path / "m.gguf"), threading.Event()
     with pytest.raises(Cancelled):
-        Engine(path, progress=lambda stage, fraction: stage == "Compiling kernels" and stop.set(), cancel=stop)
+        Engine(path, progress=lambda stage, fraction: stage.startswith("Preparing") and stop.set(), cancel=stop)
 
     def load():
         reports = []
         with Engine(path, progress=lambda *report: reports.append(report)) as engine:
-            return engine.logits([1, 2, 3]), [fraction for stage, fraction in reports if stage == "Compiling kernels"]
+            return engine.logits([1, 2, 3]), [fraction for stage, fraction in reports if stage.startswith("Preparing")]
 
     first, fractions = load()
     assert fractions == sorted(fractions)

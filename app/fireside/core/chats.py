@@ -151,6 +151,11 @@ class Tree:
             path.append(messages[last])
         return path
 
+    def system_prompt(self) -> str | None:
+        """The one that the newest reply was given."""
+        records = (message.record for message in reversed(self.messages.values()))
+        return next((each.settings.get("system_prompt") for each in records if each and each.settings), None)
+
     def lineage(self, message_id: int | None) -> list[Message]:
         """From the first message down to this one."""
         line = []

@@ -64,7 +64,7 @@ class Setting:
 
 # fmt: off
 SETTINGS: Mapping[str, Setting] = MappingProxyType({setting.key: setting for setting in (
-    Setting("system_prompt", "System prompt", "Prompt", str, "", "Instructions that come before every chat"),
+    Setting("system_prompt", "System prompt", "Prompt", str, "", "Instructions for this chat and for new ones"),
     Setting("device", "Device", "Model", str, "auto", "What runs the model; auto takes the fastest that works",
             choices=("auto", "cpu", "cuda", "mps", "xpu"), reload=True),
     Setting("context_size", "Context size", "Model", int, None, "How many tokens of a chat the model sees",
@@ -90,7 +90,7 @@ SETTINGS: Mapping[str, Setting] = MappingProxyType({setting.key: setting for set
     Setting("threads", "Threads", "Advanced", int, None, "Processor threads; they change only the speed", 1, 256),
     Setting("seed", "Seed", "Advanced", int, None, "The same seed gives the same reply", 0, 2**64 - 1),
     Setting("speculate", "Guess ahead", "Advanced", bool, True,
-            "Speeds up replies that repeat the chat's own text, and never changes them", reload=True),
+            "Speeds up replies that repeat the chat's own text, and on the processor never changes them", reload=True),
     Setting("show_special", "Show special tokens", "Advanced", bool, False, "Show control tokens in replies"),
     Setting("template", "Chat template", "Advanced", str, None, "Jinja source that replaces the model file's template",
             reload=True, per_model=True),
@@ -137,6 +137,7 @@ class Settings:
     def __init__(self) -> None:
         self.path = home() / "settings.json"
         self.problem: str | None = None
+        self.chat_prompt: str | None = None  # the open chat's own system prompt, until the user sets another
         self._writable = True
         self._global: dict[str, Any] = {}
         self._models: dict[str, dict[str, Any]] = {}
@@ -185,7 +186,10 @@ class Settings:
             write_atomically(self.path, json.dumps(saved, indent=2) + "\n")
 
     def values(self, model: Model | None = None) -> dict[str, Any]:
-        """Every setting's value for this model."""
+        """Every setting's value for this model, in the open chat."""
+        return self._stored(model) | ({} if self.chat_prompt is None else {"system_prompt": self.chat_prompt})
+
+    def _stored(self, model: Model | None) -> dict[str, Any]:
         defaults = {key: setting.default for key, setting in SETTINGS.items()}
         return defaults | self._global | (self._models.get(_key(model), {}) if model else {})
 
@@ -193,6 +197,8 @@ class Settings:
         """Change a value in memory: for the model, if the setting is per model or the model is kept separate."""
         setting = SETTINGS[key]
         value = setting.check(value)
+        if key == "system_prompt":
+            self.chat_prompt = None
         if model and setting.group != "Window" and (setting.per_model or self.is_separate(model)):
             self._models.setdefault(_key(model), {})[key] = value
         elif setting.per_model:
@@ -207,7 +213,7 @@ class Settings:
 
     def set_separate(self, model: Model, separate: bool) -> None:
         """Give this model its own copy of the values, or have it follow the global ones again."""
-        name, values = _key(model), self.values(model)
+        name, values = _key(model), self._stored(model)
         self._separate = self._separate | {name} if separate else self._separate - {name}
         self._models[name] = {each.key: values[each.key] for each in MODEL_SETTINGS if separate or each.per_model}
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from PySide6.QtCore import QObject, Signal
 
-from fireside.core.chats import NEW_CHAT, Chat, Draft, Message, Tree, title_for
+from fireside.core.chats import NEW_CHAT, Attachment, Chat, Draft, Message, Tree, title_for
 from fireside.core.settings import Model
 from fireside.core.store import Store
 from fireside.core.writing import Opening
@@ -47,6 +47,7 @@ class ChatService(QObject):
         self._undo: list[tuple[str, Callable[[], None]]] = []
         self._unsaved_drafts: dict[int, Draft] = {}  # by chat id
         self._drafts_refused = False
+        self._prompts: dict[int, str] = {}  # the system prompt with which each chat was left
         self._purging: Iterator[None] | None = None
         self._draft_saver = timer(self, self._save_drafts, DRAFT_SAVE_MS)
         self._undo_expiry = timer(self, self._purge, UNDO_MS)
@@ -65,8 +66,11 @@ class ChatService(QObject):
         self._save_drafts()
         chat = self.store.chat(chat_id) or Chat()
         draft = self._draft_of(chat.id)
+        if self.chat.id:
+            self._prompts[self.chat.id] = self.engine.values()["system_prompt"]
         self._read_tree(chat)
         self.draft = draft
+        self.engine.use_chat_prompt(self._prompts.get(chat.id, self.tree.system_prompt()))
         self.store.remember("chat", self.chat.id)
         self.opened.emit()
         self.draftReplaced.emit()
@@ -177,7 +181,9 @@ class ChatService(QObject):
         if "prompt" in details or details.get("opening", Opening()).tokens:
             details.setdefault("tokens_of", self.engine.path)
         again = functools.partial(self._in_chat, self.chat.id, lambda: self._answer_again(parent_id, count, details))
-        order = dataclasses.replace(Order(self.tree.lineage(parent_id), self.chat.date, self.thinking), **details)
+        own = {"system_prompt": self.engine.values()["system_prompt"]}  # another chat may be open when it begins
+        order = Order(self.tree.lineage(parent_id), self.chat.date, self.thinking, values=own)
+        order = dataclasses.replace(order, **details)
         for sibling in self.tree.children(parent_id):
             if sibling.rival:
                 self._choose(sibling)
@@ -189,8 +195,8 @@ class ChatService(QObject):
         handler = too_large or functools.partial(self._withdraw, replies, again)
         for index, reply in enumerate(replies):
             # Rivals share a prompt, so they all overflow together and the last speaks for them.
-            own = dataclasses.replace(order, seed_offset=index, too_large=handler if index == count - 1 else None)
-            self.replies.start(reply, own)
+            speaker = handler if index == count - 1 else None
+            self.replies.start(reply, dataclasses.replace(order, seed_offset=index, too_large=speaker))
 
     def _withdraw(self, replies: Sequence[Message], again: Callable[[], object], overflow: ContextOverflow) -> None:
         self.store.set_messages_deleted([reply.id for reply in replies], True)
@@ -218,10 +224,10 @@ class ChatService(QObject):
         if self._can_reply():
             self._answer(message.parent_id if message.role == "assistant" else message.id, self.reply_count)
 
-    def edit(self, message: Message, text: str) -> None:
+    def edit(self, message: Message, text: str, attachments: tuple[Attachment, ...]) -> None:
         if self.busy:
             return
-        edited = self._add(Message(message.role, text, message.reasoning, message.attachments), message.parent_id)
+        edited = self._add(Message(message.role, text, message.reasoning, attachments), message.parent_id)
         if message.role == "user" and self._can_reply():
             self._answer(edited.id, self.reply_count)
         else:
@@ -291,6 +297,14 @@ class ChatService(QObject):
             if each.id not in on_screen or each.rival:
                 self._choose(each)
         self.pathChanged.emit()
+
+    def step_version(self, direction: int) -> None:
+        """Show the version before or after, of the last message on screen that has several."""
+        for message in reversed(self.tree.path()):
+            if len(versions := self.tree.siblings(message)) > 1:
+                if 0 <= (at := versions.index(message) + direction) < len(versions):
+                    self.choose(versions[at])
+                return
 
     def keep(self, message: Message) -> None:
         """End a contest. The other replies stop, and remain as branches."""
@@ -370,6 +384,7 @@ class ChatService(QObject):
         self._unsaved_drafts = {NEW_CHAT: self.draft}
         self._purge()
         self.open()
+        self._prompts.clear()
         self.listChanged.emit()
 
     def shutdown(self) -> None:

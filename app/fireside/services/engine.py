@@ -11,6 +11,7 @@ from typing import Any, Literal
 from PySide6.QtCore import QObject, Qt, QThread, Signal
 
 from fireside.core import worker
+from fireside.core.chats import Record
 from fireside.core.language import tr
 from fireside.core.paths import cache_folder
 from fireside.core.remote.endpoints import RemoteModel
@@ -98,6 +99,12 @@ class EngineService(QObject):
         ending = self.info.quantisation.lower() if self.info else ""
         return (name[: -len(ending)].rstrip("-._: ") if ending and name.lower().endswith(ending) else "") or name
 
+    def wrote(self, record: Record) -> bool:
+        """Whether the chosen model is the one that a reply's record names."""
+        if self.remote:
+            return (record.model, record.model_name) == (self.remote.address, str(self.remote))
+        return bool(self.path and record.names(self.path))
+
     def new_job(self) -> int:
         return next(self._jobs)
 
@@ -109,6 +116,11 @@ class EngineService(QObject):
         for key, value in values.items():
             self.settings.set(key, value, self.chosen)
         self.settings_edited()
+
+    def use_chat_prompt(self, prompt: str | None) -> None:
+        before, self.settings.chat_prompt = self.values(), prompt
+        if self.values() != before:
+            self.settingsChanged.emit()
 
     def settings_edited(self) -> None:
         self._settled.start()

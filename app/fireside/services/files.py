@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from PySide6.QtCore import QObject, QTimer, Signal
+from PySide6.QtCore import QObject, QStandardPaths, QTimer, Signal
 
 from fireside.core.chats import Draft
 from fireside.core.documents import DocumentError, read_document
@@ -26,6 +26,16 @@ class FileService(QObject):
         self.background = Background(self)
         self.reading = 0  # how many attachments are on their way
 
+    @property
+    def folder(self) -> Path:
+        """Where a file dialog starts: with the last file that was attached, imported or exported."""
+        last = self._chats.store.recall("folder")
+        documents = QStandardPaths.writableLocation(QStandardPaths.StandardLocation.DocumentsLocation)
+        return next((Path(each) for each in (last, documents) if each and Path(each).is_dir()), Path.home())
+
+    def _used(self, path: Path) -> None:
+        self._chats.store.remember("folder", str(path.absolute().parent))
+
     def _deliver(self, then: Callable[[Any], object], result: Any) -> None:
         if isinstance(result, Exception):
             self.refused.emit(str(result) if isinstance(result, DocumentError) else describe(result))
@@ -36,6 +46,7 @@ class FileService(QObject):
         self.reading += len(paths)
         self.readingChanged.emit()
         for path in paths:
+            self._used(path)
             self.background.run(
                 functools.partial(read_document, path), functools.partial(self._attached, self._chats.chat.id)
             )
@@ -47,6 +58,7 @@ class FileService(QObject):
 
     def export(self, chat_ids: Sequence[int], target: Path) -> None:
         database = self._chats.store.path
+        self._used(target)
 
         def write() -> None:
             from fireside.core.exchange import export_chats
@@ -62,6 +74,7 @@ class FileService(QObject):
 
             return Importer(path)
 
+        self._used(path)
         self.told.emit(self.tr("Reading {}…").format(path.name))
         self.background.run(read, functools.partial(self._deliver, self._store))
 

@@ -46,6 +46,8 @@ class ChatPage(QWidget):
         self.header.modelsAsked.connect(self.modelsAsked)
         for signal in (chats.opened, chats.pathChanged):
             signal.connect(self._show_middle)
+            signal.connect(functools.partial(self.notices.dismiss, "file"))
+        for signal in (chats.pathChanged, chats.draftEdited, chats.draftReplaced):  # its numbers no longer hold
             signal.connect(functools.partial(self.notices.dismiss, "size"))
         engine.changed.connect(self._tell_about_model)
         chats.tooLarge.connect(self._tell_too_large)
@@ -90,6 +92,14 @@ class ChatPage(QWidget):
             self.transcript.keyPressEvent(event)
         else:
             super().keyPressEvent(event)
+
+    def focusNextPrevChild(self, forwards: bool) -> bool:
+        """Qt also asks this when the focused widget goes away, and would pick a button, which a space presses."""
+        focused = self.window().focusWidget()
+        if focused and not (focused.isVisible() and focused.isEnabled()) and self.composer.isVisible():
+            self.composer.setFocus()
+            return True
+        return super().focusNextPrevChild(forwards)
 
     def _other_model(self) -> Remedy:
         return self.tr("Choose another model"), self.modelsAsked.emit

@@ -5,13 +5,13 @@ import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from PySide6.QtWidgets import QFileDialog, QMenu, QWidget
+from PySide6.QtWidgets import QFileDialog, QMenu
 
 from fireside.core.chats import Attachment
 from fireside.services.chats import ChatService
 from fireside.services.files import FileService
 from fireside.services.meter import MeterService
-from fireside.ui import dialogs
+from fireside.ui.attachments import AttachmentList
 from fireside.ui.editor import Editor
 from fireside.ui.widgets import (
     Button,
@@ -26,17 +26,14 @@ from fireside.ui.widgets import (
     show_menu,
 )
 
-MOST_CHIPS = 4
-
 
 class Composer(Card):
     def __init__(self, chats: ChatService, meter: MeterService, files: FileService) -> None:
         super().__init__("composer")
         self._chats, self._meter, self._files, self._engine = chats, meter, files, chats.engine
         self._recalled: tuple[int, str] | None = None  # how far back, and the text as it was recalled
-        self._chips_show: object = None
         self.editor = Editor(self.tr("Message"), 15, lines=(1, 10))
-        self.chips = QWidget()
+        self.chips = AttachmentList()
         self.attach = Button(self.tr("Attach"), "quiet", self.choose_files, "plus")
         self.think = Button("", "quiet", self._choose_thinking)
         self.count = Button("", "quiet", self._choose_count)
@@ -46,12 +43,12 @@ class Composer(Card):
         self.send = Button("", "primary", lambda: chats.stop() if chats.busy else self._submit())
         self.send.setFixedWidth(68)
         controls = row(self.attach, self.think, self.count, None, self.bar, 6, self.usage, 12, self.send, spacing=2)
-        self._stack = column(self.chips, row(7, self.editor, spacing=0), controls, spacing=8, margins=(10, 12, 11, 10))
-        self.setLayout(self._stack)
+        self.setLayout(column(self.chips, row(7, self.editor, spacing=0), controls, margins=(10, 12, 11, 10)))
         self.setFocusProxy(self.editor)
         self.editor.textChanged.connect(self._typed)
         self.editor.submitted.connect(self._submit)
         self.editor.recalled.connect(self._recall)
+        self.chips.removed.connect(self._keep_attachments)
         chats.draftReplaced.connect(self._show_draft)
         for signal in (chats.replies.busyChanged, chats.opened, meter.changed, files.readingChanged):
             signal.connect(self._refresh)
@@ -65,6 +62,9 @@ class Composer(Card):
         if (text := self.editor.text()) != self._chats.draft.text:
             self._chats.set_draft(dataclasses.replace(self._chats.draft, text=text))
         self._show_send()
+
+    def _keep_attachments(self, kept: tuple[Attachment, ...]) -> None:
+        self._chats.set_draft(dataclasses.replace(self._chats.draft, attachments=kept), typed=False)
 
     def _show_draft(self) -> None:
         if self.editor.text() != self._chats.draft.text:
@@ -85,7 +85,8 @@ class Composer(Card):
             self.editor.move_to_end()
 
     def choose_files(self) -> None:
-        names, _ = QFileDialog.getOpenFileNames(self, self.tr("Attach text, code, CSV, PDF or DOCX"))
+        title = self.tr("Attach text, code, CSV, PDF or DOCX")
+        names, _ = QFileDialog.getOpenFileNames(self, title, str(self._files.folder))
         self._files.attach([Path(name) for name in names])
 
     def _show_send(self) -> None:
@@ -106,7 +107,8 @@ class Composer(Card):
         self.attach.setText(self.tr("Reading…") if self._files.reading else self.tr("Attach"))
         self._show_send()
         self._show_usage()
-        self._show_chips()
+        self.chips.show_all(self._chats.draft.attachments)
+        self.chips.show_costs(self._meter.costs if model else {}, model.context_size if model else 0)
 
     def _show_usage(self) -> None:
         measured, model = self._meter.measured, self._engine.model
@@ -126,47 +128,6 @@ class Composer(Card):
         set_tip(self.usage, self.tr("Tokens of the context that the chat and this message take"))
         self.bar.set_fraction(measured.tokens / model.context_size)
         set_role(self.bar, "" if measured.fit else "full")
-
-    def _show_chips(self) -> None:
-        attachments, model = self._chats.draft.attachments, self._engine.model
-        costs = [self._meter.costs.get(attachment) for attachment in attachments]
-        if (attachments, costs) == self._chips_show:
-            return
-        self._chips_show = (attachments, costs)
-        chips, lines = QWidget(), column(spacing=4)
-        for index, (attachment, cost) in enumerate(
-            list(zip(attachments, costs))[-MOST_CHIPS:], max(len(costs) - MOST_CHIPS, 0)
-        ):
-            facts = ElidedLabel(attachment.origin, "small")
-            if cost is not None and model:
-                facts.setText(self.tr("{:,} tokens · {}").format(cost, attachment.origin))
-                if cost >= model.context_size:
-                    facts = ElidedLabel(self.tr("{:,} tokens: too large for the context").format(cost), "error")
-            lines.addLayout(
-                row(self._chip(attachment), facts, None, self._remover(index, attachment), margins=(8, 0, 0, 0))
-            )
-        if len(attachments) > MOST_CHIPS:
-            earlier = ", ".join(attachment.name for attachment in attachments[:-MOST_CHIPS])
-            lines.insertLayout(0, row(10, ElidedLabel(self.tr("Also attached: {}").format(earlier), "small")))
-        chips.setLayout(lines)
-        self._stack.replaceWidget(self.chips, chips)
-        self.chips.hide()
-        self.chips.deleteLater()
-        self.chips = chips
-        chips.setVisible(bool(attachments))
-
-    def _chip(self, attachment: Attachment) -> Button:
-        chip = Button(dialogs.short_name(attachment), "chip", lambda: dialogs.show_attachment(self, attachment))
-        set_tip(chip, self.tr("Show the text that the model will read"))
-        return chip
-
-    def _remover(self, index: int, attachment: Attachment) -> Button:
-        def remove() -> None:
-            draft = self._chats.draft
-            kept = draft.attachments[:index] + draft.attachments[index + 1 :]
-            self._chats.set_draft(dataclasses.replace(draft, attachments=kept), typed=False)
-
-        return Button("", "tiny", remove, "close", self.tr("Remove {}").format(attachment.name))
 
     def _thinking_name(self, option: bool | str | None) -> str:
         return {None: self.tr("default"), True: self.tr("on"), False: self.tr("off")}.get(option, str(option))  # type: ignore[arg-type]

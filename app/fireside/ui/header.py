@@ -78,6 +78,7 @@ class Header(QWidget):
         notes = len(dialogs.model_notes(engine)) if engine.model else 0
         self.notes.setText(self.tr("1 note") if notes == 1 else self.tr("{} notes").format(notes))
         self.notes.setVisible(notes > 0)
+        set_role(self.notes, "link" if engine.model and engine.model.template.problem else "quiet")
 
     def _show_menu(self) -> None:
         engine, menu = self._engine, QMenu(self)

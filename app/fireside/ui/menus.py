@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from PySide6.QtCore import QObject
-from PySide6.QtGui import QAction, QKeySequence, QShortcut
+from PySide6.QtGui import QAction, QGuiApplication, QKeySequence, QShortcut
 from PySide6.QtWidgets import QMenu
 
+from fireside.core.chats import Message
 from fireside.core.settings import SETTINGS
 from fireside.ui import dialogs
 from fireside.ui.help import copy_diagnostics, open_log_folder, show_about
@@ -24,6 +25,7 @@ class Menus(QObject):
         self._shortcuts: list[QAction] = []
         self._file_menu(window.menuBar().addMenu(self.tr("&File")))
         self._chat_menu(window.menuBar().addMenu(self.tr("&Chat")))
+        self._go_menu(window.menuBar().addMenu(self.tr("&Go")))
         self._view_menu(window.menuBar().addMenu(self.tr("&View")))
         help_menu = window.menuBar().addMenu(self.tr("&Help"))
         self._add(help_menu, self.tr("&Keyboard shortcuts"), self._show_shortcuts, "Ctrl+/")
@@ -95,6 +97,8 @@ class Menus(QObject):
         menu.addSeparator()
         add(self.tr("S&top") + "\tEsc", chats.stop, enabled=lambda: chats.busy or chats.engine.state == "loading")
         add(self.tr("&Retry the last reply"), window.retry, "Ctrl+R", enabled=lambda: self._saved() and not chats.busy)
+        add(self.tr("&Edit the last question"), self._edit, "Ctrl+E", enabled=lambda: self._saved() and not chats.busy)
+        add(self.tr("&Copy the last reply"), self._copy_reply, "Ctrl+Shift+C", enabled=self._saved)
         add(
             self.tr("&View raw prompt"),
             window.show_next_prompt,
@@ -110,6 +114,30 @@ class Menus(QObject):
         )
         add(self.tr("&Delete this chat"), lambda: chats.delete_chat(chats.chat), enabled=self._saved)
         add(self.tr("&Undo delete"), chats.undo, enabled=lambda: chats.can_undo)
+
+    def _last(self, role: str) -> list[Message]:
+        return [message for message in self._window.chats.tree.path() if message.role == role][-1:]
+
+    def _edit(self) -> None:
+        for question in self._last("user"):
+            self._window.show_chat()
+            self._window.page.transcript.edit(question)
+
+    def _copy_reply(self) -> None:
+        for reply in self._last("assistant"):
+            QGuiApplication.clipboard().setText(reply.text)
+            self._window.page.notices.tell("news", self.tr("The reply is on the clipboard."), seconds=2)
+
+    def _go_menu(self, menu: QMenu) -> None:
+        window, add = self._window, functools.partial(self._add, menu)
+        add(self.tr("&Previous chat"), lambda: window.sidebar.step(-1), "Ctrl+PgUp")
+        add(self.tr("&Next chat"), lambda: window.sidebar.step(1), "Ctrl+PgDown")
+        menu.addSeparator()
+        add(self.tr("&Earlier question"), lambda: window.page.transcript.step(-1), "Alt+Up", enabled=self._saved)
+        add(self.tr("&Later question"), lambda: window.page.transcript.step(1), "Alt+Down", enabled=self._saved)
+        menu.addSeparator()
+        add(self.tr("&Older version"), lambda: window.chats.step_version(-1), "Ctrl+[", enabled=self._saved)
+        add(self.tr("Ne&wer version"), lambda: window.chats.step_version(1), "Ctrl+]", enabled=self._saved)
 
     def _view_menu(self, menu: QMenu) -> None:
         window, engine, add = self._window, self._window.engine, functools.partial(self._add, menu)

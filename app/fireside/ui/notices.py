@@ -44,7 +44,7 @@ class Notices(QWidget):
 
     def dismiss(self, topic: str) -> None:
         if card := self.cards.pop(topic, None):
-            card.setEnabled(False)
             card.hide()
+            card.setEnabled(False)
             card.deleteLater()
             self.setVisible(bool(self.cards))

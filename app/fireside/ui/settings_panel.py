@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from PySide6.QtCore import Qt
+from PySide6.QtCore import QSignalBlocker, Qt
 from PySide6.QtWidgets import QCheckBox, QMenu, QScrollArea, QWidget
 
 from fireside.core.language import tr
@@ -49,7 +49,7 @@ def _stops(key: str, trained_context: int) -> Sequence[float]:
 def stretch_cost(size: int, trained: int) -> str:
     return tr(
         "This model was trained on {:,} tokens. Stretching it to {:,} makes every reply somewhat worse, short ones "
-        "too, and recall of distant text is not assured. YaRN loses less; linear suits models tuned for it."
+        "too, and recall of distant text is not assured."
     ).format(trained, size)
 
 
@@ -192,12 +192,14 @@ class SettingsPanel(Card):
             switch.setChecked(values[key])
             switch.setEnabled(not engine.remote)
         if self.system_prompt.text() != values["system_prompt"]:
-            self.system_prompt.setPlainText(values["system_prompt"])
+            with QSignalBlocker(self.system_prompt):  # showing a chat's own prompt is no change of the setting
+                self.system_prompt.setPlainText(values["system_prompt"])
         self.numbers["context_size"].setEnabled(info is not None)
         self._explain_context(context)
         self.stretch.setVisible(bool(info and context and context > info.trained_context))
         if info and context:
-            self.stretch_cost.setText(stretch_cost(context, info.trained_context))
+            choice = tr("YaRN loses less; linear suits models tuned for it.")
+            self.stretch_cost.setText(f"{stretch_cost(context, info.trained_context)} {choice}")
         for kind, button in self.stretches.items():
             button.setCheckable(True)
             button.setChecked(kind == values["rope_scaling"])

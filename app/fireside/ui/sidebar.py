@@ -25,7 +25,7 @@ from fireside.core.chats import Chat
 from fireside.services.chats import ChatService
 from fireside.services.timing import timer
 from fireside.ui import dialogs, theme
-from fireside.ui.widgets import Button, Card, Label, column, row
+from fireside.ui.widgets import Button, Card, Label, column, row, tip
 
 Index = QModelIndex | QPersistentModelIndex
 WIDTH = 252
@@ -47,6 +47,8 @@ class _Rows(QAbstractListModel):
     def data(self, index: Index, role: int = Qt.ItemDataRole.DisplayRole) -> Any:
         if role in (Qt.ItemDataRole.DisplayRole, Qt.ItemDataRole.AccessibleTextRole):
             return self.rows[index.row()].title
+        if role == Qt.ItemDataRole.ToolTipRole and self.rows[index.row()].chat_id:
+            return tip(self.rows[index.row()].title)
         return None
 
     def flags(self, index: Index) -> Qt.ItemFlag:
@@ -68,7 +70,7 @@ class _Painter(QStyledItemDelegate):
         painter.save()
         painter.setRenderHint(QPainter.RenderHint.Antialiasing)
         focused = state & QStyle.StateFlag.State_HasFocus
-        is_open = focused if sidebar.words else item.chat_id == sidebar.chats.chat.id
+        is_open = item.chat_id == sidebar.chats.chat.id and item.message_id in (0, sidebar.opened_hit)
         if item.chat_id and (is_open or focused or state & QStyle.StateFlag.State_MouseOver):
             painter.setPen(QColor(colours.accent_text) if focused else Qt.PenStyle.NoPen)
             painter.setBrush(QColor(colours.raised))
@@ -76,9 +78,9 @@ class _Painter(QStyledItemDelegate):
             painter.drawRoundedRect(area.toRectF().adjusted(0.5, 0.5, -0.5, -0.5), 8, 8)
             painter.setOpacity(1)
         area.adjust(12, 6, -10, -6)
-        if item.chat_id in sidebar.replying:
+        if item.chat_id in sidebar.replying | sidebar.unread:
             painter.setPen(Qt.PenStyle.NoPen)
-            painter.setBrush(QColor(colours.accent))
+            painter.setBrush(QColor(colours.good if item.chat_id in sidebar.unread else colours.accent))
             painter.drawEllipse(QPoint(area.right() - 3, area.center().y() + 1), 3, 3)
             area.adjust(0, 0, -12, 0)
 
@@ -125,6 +127,8 @@ class Sidebar(Card):
         self.chats = chats
         self.words: list[str] = []
         self.replying: set[int] = set()
+        self.unread: set[int] = set()  # chats whose reply ended while another was open
+        self.opened_hit = 0  # the message of the search result that was opened last
         self.rows = _Rows(self)
         self.search = QLineEdit(placeholderText=self.tr("Search chats"), maxLength=200)
         self.search.setAccessibleName(self.tr("Search chats"))
@@ -159,7 +163,8 @@ class Sidebar(Card):
         self.refresh()
 
     def _mark(self) -> None:
-        self.replying = {message.chat_id for message in self.chats.replies.messages()}
+        before, self.replying = self.replying, {message.chat_id for message in self.chats.replies.messages()}
+        self.unread = (self.unread | before) - self.replying - {self.chats.chat.id}
         self.list.viewport().update()
 
     def refresh(self) -> None:
@@ -207,7 +212,18 @@ class Sidebar(Card):
 
     def _open(self, index: QModelIndex) -> None:
         if index.isValid() and (item := self.rows.rows[index.row()]).chat_id:
+            self.opened_hit = item.message_id
+            self.list.viewport().update()
             self.chosen.emit(item.chat_id, item.message_id, self.words)
+
+    def step(self, direction: int) -> None:
+        """Open the chat above or below the open one. A new chat stands above them all."""
+        ids = [chat.id for chat in self.chats.store.chats()]
+        at = (ids.index(self.chats.chat.id) if self.chats.chat.id in ids else -1) + direction
+        if 0 <= at < len(ids):
+            self.chosen.emit(ids[at], 0, [])
+            for number in [n for n, item in enumerate(self.rows.rows) if item.chat_id == ids[at]][:1]:
+                self.list.scrollTo(self.rows.index(number))
 
     def eventFilter(self, watched: Any, event: QEvent) -> bool:
         if isinstance(event, QKeyEvent) and event.type() == QEvent.Type.KeyPress and event.key() == Qt.Key.Key_Down:

@@ -35,8 +35,13 @@ def set_role(widget: QWidget, role: str) -> None:
             widget.update()
 
 
+def tip(text: str) -> str:
+    """Text for a tooltip, which Qt would read as HTML."""
+    return f"<p style='white-space:pre-wrap'>{html.escape(text)}</p>" if text else ""
+
+
 def set_tip(widget: QWidget, text: str) -> None:
-    widget.setToolTip(f"<p style='white-space:pre-wrap'>{html.escape(text)}</p>" if text else "")
+    widget.setToolTip(tip(text))
 
 
 def literal(text: str) -> str:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from PySide6.QtCore import QByteArray, QSize, QStandardPaths, Qt, QTimer
+from PySide6.QtCore import QByteArray, QSize, Qt, QTimer
 from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent, QGuiApplication, QResizeEvent
-from PySide6.QtWidgets import QFileDialog, QMainWindow, QStackedWidget, QWidget
+from PySide6.QtWidgets import QApplication, QFileDialog, QMainWindow, QStackedWidget, QWidget
 
 from fireside.core.chats import NEW_CHAT
 from fireside.core.settings import Model, Settings
@@ -83,6 +83,7 @@ class Window(QMainWindow):
         self.serving.changed.connect(self._serving_changed)
         page.composer.editor.filesGiven.connect(self._take_files)
         self.chats.pathChanged.connect(self._refocus)
+        self.chats.replies.busyChanged.connect(self._call_back)
         self.chats.saveFailed.connect(self.report)
         self.models.modelChosen.connect(self.use_model)
         self.models.libraryChanged.connect(self._library_changed)
@@ -169,6 +170,11 @@ class Window(QMainWindow):
     def _refocus(self) -> None:
         if self.focusWidget() in (None, self.page.transcript):
             self.page.composer.setFocus()
+
+    def _call_back(self) -> None:
+        """Whoever went to another program while a slow model wrote sees in the task bar that it is done."""
+        if self.isVisible() and not self.chats.replies.messages():
+            QApplication.alert(self)
 
     def show_models(self) -> None:
         if self.picker is None:
@@ -290,7 +296,7 @@ class Window(QMainWindow):
     def export_chats(self, chat_id: int | None = None) -> None:
         chats = [chat for chat in self._store.chats() if chat_id in (chat.id, None)]
         name = re.sub(r"[^\w \-]+", "", chats[0].title).strip()[:60] if chat_id and chats else ""
-        folder = Path(QStandardPaths.writableLocation(QStandardPaths.StandardLocation.DocumentsLocation))
+        folder = self.files.folder
         kinds = {
             "Markdown (*.md)": "md",
             "HTML (*.html)": "html",
@@ -306,7 +312,7 @@ class Window(QMainWindow):
 
     def import_chats(self) -> None:
         name, _ = QFileDialog.getOpenFileName(
-            self, self.tr("Import chats"), filter=self.tr("Chats") + " (*.json *.jsonl *.zip)"
+            self, self.tr("Import chats"), str(self.files.folder), self.tr("Chats") + " (*.json *.jsonl *.zip)"
         )
         if name:
             self.show_chat()

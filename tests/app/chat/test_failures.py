@@ -43,7 +43,7 @@ def test_a_new_store_inherits_the_draft_and_nothing_that_names_an_old_chat(user,
 def test_an_edit_is_kept_when_there_is_no_model_to_answer_it(user, model):
     user.open(model).ask("Hello")
     user.engine.select(None)
-    user.chats.edit(user.chats.tree.path()[0], "Changed")
+    user.chats.edit(user.chats.tree.path()[0], "Changed", ())
     assert [view.message.text for view in user.views()] == ["Changed"]
     assert "no model" in user.notice("model")
 

@@ -6,16 +6,18 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from PySide6.QtCore import QEvent, QPoint, Qt, Signal
 from PySide6.QtGui import QEnterEvent, QFontMetrics
-from PySide6.QtWidgets import QGridLayout, QMenu, QWidget
+from PySide6.QtWidgets import QGridLayout, QMenu, QSizePolicy, QWidget
 
-from fireside.core.chats import REMOTE, Message, Token
+from fireside.core.chats import REMOTE, Draft, Message, Token
 from fireside.core.settings import Model
 from fireside.services.chats import ChatService
 from fireside.services.supplies import SupplyService
 from fireside.ui import dialogs, theme
+from fireside.ui.attachments import AttachmentList
 from fireside.ui.editor import Editor
 from fireside.ui.model_menu import add_models
 from fireside.ui.transcript.text import TextView
@@ -47,7 +49,7 @@ class Surroundings:
     models: Callable[[], Sequence[tuple[str, Model]]]
     size: int
     show_doubt: bool
-    edits: dict[int, str] = dataclasses.field(default_factory=dict)  # open ones by message; they outlive their views
+    edits: dict[int, Draft] = dataclasses.field(default_factory=dict)  # open ones by message; they outlive their views
 
 
 class MessageView(QWidget):
@@ -57,13 +59,14 @@ class MessageView(QWidget):
         super().__init__()
         self.message, self.around, self.chats = message, around, around.chats
         self.buttons: dict[str, Button] = {}
+        self.editor: Editor | None = None
         self._idle_only: list[Button] = []
         self._read_only: Sequence[QWidget] = ()  # what the editor takes the place of
         self.stack = column(spacing=6, margins=(OVERHANG, 0, OVERHANG, 0))
         self.outer = column(self.stack, spacing=4)
         self.setLayout(self.outer)
 
-    def _button(self, key: str, text: str, action: Callable[[], object], idle_only: bool = True) -> Button:
+    def button(self, key: str, text: str, action: Callable[[], object], idle_only: bool = True) -> Button:
         self.buttons[key] = button = Button(text, "quiet", action)
         if idle_only:
             self._idle_only.append(button)
@@ -94,23 +97,34 @@ class MessageView(QWidget):
         return self.buttons["copy"]
 
     def edit(self) -> None:
-        editor = Editor(self.tr("Edit message"), self.around.size, lines=(2, 18))
-        edits, key = self.around.edits, self.message.id
-        editor.setPlainText(edits.setdefault(key, self.message.content() if self.message.record else self.message.text))
+        if self.editor:
+            return self.editor.setFocus()
+        self.editor = editor = Editor(self.tr("Edit message"), self.around.size, lines=(2, 18))
+        edits, message, chips = self.around.edits, self.message, AttachmentList()
+        edits.setdefault(message.id, Draft(message.content() if message.record else message.text, message.attachments))
+        editor.setPlainText(edits[message.id].text)
         editor.move_to_end()
-        editor.textChanged.connect(lambda: key in edits and edits.update({key: editor.toPlainText()}))
+
+        def change(**parts: Any) -> None:
+            if message.id in edits:
+                edits[message.id] = dataclasses.replace(edits[message.id], **parts)
+                chips.show_all(edits[message.id].attachments)
+
+        editor.textChanged.connect(lambda: change(text=editor.text()))
+        chips.removed.connect(lambda: editor.setFocus())
+        chips.removed.connect(lambda kept: change(attachments=kept))
 
         def finish(save: bool) -> None:
-            if save and (self.chats.busy or not (editor.text().strip() or self.message.attachments)):
+            if message.id not in edits or (save and (self.chats.busy or not edits[message.id])):
                 return
-            edits.pop(key, None)
+            edited, self.editor = edits.pop(message.id), None
             frame.hide()
             frame.deleteLater()
             self.stack.setContentsMargins(OVERHANG, 0, OVERHANG, 0)
             for widget in self._read_only:
                 widget.show()
             if save:
-                self.chats.edit(self.message, editor.text())
+                self.chats.edit(self.message, edited.text, edited.attachments)
 
         editor.submitted.connect(lambda: finish(True))
         editor.escaped.connect(lambda: finish(False))
@@ -120,10 +134,12 @@ class MessageView(QWidget):
         )
         controls = row(None, Button(self.tr("Cancel"), "quiet", lambda: finish(False)), save)
         frame = Card("composer")
-        frame.setLayout(column(editor, controls, margins=(16, 12, 10, 10)))
+        frame.setLayout(column(chips, row(8, editor, spacing=0), controls, margins=(8, 12, 10, 10)))
+        change()
         for widget in self._read_only:
             widget.hide()
         self.stack.addWidget(frame)
+        frame.show()
         self.stack.setContentsMargins(OVERHANG, 0, OVERHANG, 20)
         editor.setFocus()
 
@@ -160,8 +176,8 @@ class QuestionView(MessageView):
         placed.addWidget(bubble, 1)
         self._hidden = [
             self._copy_button(),
-            self._button("edit", self.tr("Edit"), self.edit),
-            self._button("delete", self.tr("Delete"), lambda: self.chats.delete_message(self.message), False),
+            self.button("edit", self.tr("Edit"), self.edit),
+            self.button("delete", self.tr("Delete"), lambda: self.chats.delete_message(self.message), False),
         ]
         footer = QWidget()
         footer.setLayout(row(None, *self._hidden, *self._pager(), spacing=2))
@@ -198,7 +214,7 @@ class ReplyView(MessageView):
         )
         self._working.setFixedHeight(28 if message.rival else 40)
         self._first_seen: tuple[float, int] | None = None
-        self._counted_at = 0.0
+        self._count_due = 0.0
         self._ended = False
         self.note: Label | None = None
         self.stack.addWidget(self.body)
@@ -254,12 +270,13 @@ class ReplyView(MessageView):
             said, fraction = engine.progress
         elif fraction is not None or not record or record.tokens == record.given_tokens:
             said, fraction = self.tr("Reading the chat"), fraction or 0.0
-        elif now - self._counted_at < 1:  # each change of a label costs a layout
+        elif now < self._count_due:
             return
         else:
             began, count = self._first_seen = self._first_seen or (now, record.tokens)
             speed = (record.tokens - count) / (now - began) if now > began else 0
-            said, self._counted_at = self._figures(record.tokens, speed), now
+            said = self._figures(record.tokens, speed)
+            self._count_due = now + min(max((now - began) / 3, 0.1), 1)  # each change of a label costs a layout
         self.status.setText(said)
         self.progress.setHidden(fraction is None)
         self.progress.set_fraction(fraction or 0)
@@ -287,7 +304,7 @@ class ReplyView(MessageView):
         }.get(message.state, "" if message.text else self.tr("The model ended its turn without a word."))
 
     def _show_ending(self) -> None:
-        message, record, chats = self.message, self.message.record, self.chats
+        message, chats = self.message, self.chats
         if message.error and message.state != "failed":
             self.stack.addWidget(Label(message.error, "warning", wrap=True))
         if said := self._ending():
@@ -295,28 +312,35 @@ class ReplyView(MessageView):
             self.note = Label(said, role, wrap=True)
             self.stack.addWidget(self.note)
         self.figures = ElidedLabel("", "small")
-        if record and record.tokens:
-            self.figures.setText(self._figures(record.tokens, record.tokens_per_second, record.first_token_seconds))
-            set_tip(self.figures, record.model_name)
-            if record.device == REMOTE:
-                self.figures.setText(self.tr("Remote · {}").format(self.figures.text()))
         controls = [self._copy_button()]
         if not message.rival:
-            controls.append(self._button("edit", self.tr("Edit"), self.edit))
-            controls.append(self._button("retry", self.tr("Retry"), lambda: chats.retry(self.message)))
+            controls.append(self.button("edit", self.tr("Edit"), self.edit))
+            controls.append(self.button("retry", self.tr("Retry"), lambda: chats.retry(self.message)))
             if (message.text or message.reasoning) and message.state not in ("end", "stop"):
-                controls.append(self._button("continue", self.tr("Continue"), lambda: chats.resume(self.message)))
+                controls.append(self.button("continue", self.tr("Continue"), lambda: chats.resume(self.message)))
                 set_role(controls[-1], "quiet" if message.state == "written" else "link")
-            controls.append(self._button("more", self.tr("More"), self._show_more, False))
+            controls.append(self.button("more", self.tr("More"), self._show_more, False))
         footer, margins = QWidget(), (0, 0, OVERHANG, 0 if message.rival else 14)
         footer.setLayout(
             row(*([] if message.rival else self._pager()), *controls, None, self.figures, spacing=2, margins=margins)
         )
+        if message.rival:
+            self.outer.addStretch()
         self.outer.addWidget(footer)
         self._read_only = (self.body, footer)
         self.set_busy(chats.busy)
         if self.around.show_doubt:
             self.body.set_tints(_doubts(message.text, chats.store.tokens(message.id)))
+
+    def set_busy(self, busy: bool) -> None:
+        """Also called when the model changes."""
+        super().set_busy(busy)
+        if self._ended and (record := self.message.record) and record.tokens:
+            said = self._figures(record.tokens, record.tokens_per_second, record.first_token_seconds)
+            set_tip(self.figures, f"{record.model_name}\n{said}")
+            if not self.message.rival and not self.chats.engine.wrote(record):
+                said = f"{record.model_name} · {self._figures(record.tokens, record.tokens_per_second)}"
+            self.figures.setText(self.tr("Remote · {}").format(said) if record.device == REMOTE else said)
 
     def _show_more(self) -> None:
         message, chats, menu = self.message, self.chats, QMenu(self)
@@ -355,9 +379,13 @@ class RivalsView(QWidget):
             keep.setAccessibleName(self.tr("Keep reply {}").format(number + 1))
             view.buttons["keep"] = keep
             card, title = Card("outline"), Label(self.tr("Reply {}").format(number + 1), "section")
-            card.setLayout(column(row(OVERHANG, title, spacing=0), view, None, keep, spacing=6, margins=(7, 12, 7, 7)))
+            card.setLayout(column(row(OVERHANG, title, spacing=0), view, keep, spacing=6, margins=(7, 12, 7, 7)))
+            view.setSizePolicy(QSizePolicy.Policy.Preferred, QSizePolicy.Policy.MinimumExpanding)
             grid.addWidget(card, number // across, number % across)
             grid.setColumnStretch(number % across, 1)
+        again = self.views[0].button("retry", self.tr("Retry all"), lambda: around.chats.retry(messages[0]))
+        grid.addWidget(again, grid.rowCount(), 0, Qt.AlignmentFlag.AlignLeft)
+        self.setSizePolicy(QSizePolicy.Policy.Preferred, QSizePolicy.Policy.Fixed)
 
 
 def _word(text: str, token: Token) -> tuple[int, int]:

@@ -19,6 +19,7 @@ from fireside.ui.transcript.text import TextView
 from fireside.ui.widgets import Button, Label, column, row, rule, set_role
 
 MOST_LIVE = 60
+TOP_MARGIN = 24
 PAGE = 2  # messages added in one turn of the event loop
 LINE_WIDTH = 48  # in multiples of the text size
 
@@ -47,6 +48,7 @@ class Transcript(QScrollArea):
         ] = []  # with a key that changes if the row must be built again
         self._following = True
         self._anchor: tuple[QWidget, int] | None = None  # keeps this widget this far below the viewport's top
+        self._places: dict[int, tuple[int, int]] = {}  # where a chat was left: the top message's id and its offset
         self._adjusting = False
         self._sought: tuple[int, Sequence[str], int] | None = None
         self._words: Sequence[str] = ()
@@ -71,6 +73,7 @@ class Transcript(QScrollArea):
         self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOn)  # or the text would reflow as it appears
         self.verticalScrollBar().rangeChanged.connect(self._restore)
         self.verticalScrollBar().valueChanged.connect(self._scrolled)
+        self._chats.leaving.connect(self._note_place)
         self._chats.opened.connect(self._open)
         self._chats.pathChanged.connect(self._sync)
         self._chats.messageChanged.connect(self._show_message)
@@ -95,14 +98,26 @@ class Transcript(QScrollArea):
     def restyle(self, size: int, show_doubt: bool) -> None:
         """Build the rows again, in the current theme, around the place that is being read."""
         self.around = dataclasses.replace(self.around, size=size, show_doubt=show_doubt)
-        widgets: list[QWidget] = [widget for _, widget in self._rows]
-        at = self._first + widgets.index(self._anchor[0]) if self._anchor and not self._following else None
+        place = self._place()
         self._set_margins()
-        self._rebuild(at)
+        self._rebuild(*place or (None,))
+
+    def _place(self) -> tuple[int, int] | None:
+        """The index in the path of the row that is being read, and how far below the top it starts."""
+        if self._following or not self._anchor:
+            return None
+        widgets: list[QWidget] = [widget for _, widget in self._rows]
+        return self._first + widgets.index(self._anchor[0]), self._anchor[1]
+
+    def _note_place(self) -> None:
+        self._places.pop(self._chats.chat.id, None)
+        if place := self._place():
+            self._places[self._chats.chat.id] = (self._path[place[0]].id, place[1])
 
     def _open(self) -> None:
         self._path, self._words, self._sought = self._chats.tree.path(), (), None
-        self._rebuild(None)
+        message_id, offset = self._places.get(self._chats.chat.id, (0, 0))
+        self._rebuild(next((n for n, message in enumerate(self._path) if message.id == message_id), None), offset)
 
     def follow(self) -> None:
         if self._first + len(self._rows) < len(self._path):
@@ -110,7 +125,7 @@ class Transcript(QScrollArea):
         self._following = True
         self._restore()
 
-    def _rebuild(self, at: int | None) -> None:
+    def _rebuild(self, at: int | None, offset: int = TOP_MARGIN) -> None:
         """Start over with the row at this index on top, or with the last at the bottom."""
         self._following = at is None
         while self._rows:
@@ -118,7 +133,7 @@ class Transcript(QScrollArea):
         self._first = max(len(self._path) - 2 * PAGE, 0) if at is None else at
         for index in range(self._first, min(self._first + 2 * PAGE, len(self._path))):
             self._insert(index)
-        self._anchor = (self._rows[0][1], 24) if self._rows else None
+        self._anchor = (self._rows[0][1], offset) if self._rows else None
         self._settle()
 
     def _key(self, message: Message) -> object:
@@ -253,6 +268,25 @@ class Transcript(QScrollArea):
             self._rebuild([message.id for message in self._path].index(message_id))
         self._seek()
 
+    def step(self, direction: int) -> None:
+        """Bring the question before or after the top of the view there. After the last one comes the end."""
+        top = self.verticalScrollBar().value() + TOP_MARGIN
+        rows = list(enumerate((widget for _, widget in self._rows), self._first))
+        if direction < 0:
+            indices = range(max((n for n, widget in rows if widget.y() < top - 2), default=self._first - 1), -1, -1)
+        else:
+            below = min((n for n, widget in rows if widget.y() > top + 2), default=self._first + len(rows))
+            indices = range(below, len(self._path))
+        at = next((n for n in indices if self._path[n].role == "user"), None)
+        if at is not None:
+            self._rebuild(at)
+        elif direction > 0:
+            self.follow()
+
+    def edit(self, message: Message) -> None:
+        self.reveal(message.id)
+        next(view for view in self.views() if view.message.id == message.id).edit()
+
     def highlight(self, words: Sequence[str]) -> None:
         self._words = words
         for view in self.views():
@@ -334,7 +368,7 @@ class Transcript(QScrollArea):
 
     def _set_margins(self) -> None:
         side = side_margin(self.width(), self.around.size) - OVERHANG
-        self._column.setContentsMargins(side, 24, side - self.verticalScrollBar().sizeHint().width(), 4)
+        self._column.setContentsMargins(side, TOP_MARGIN, side - self.verticalScrollBar().sizeHint().width(), 4)
 
     def resizeEvent(self, event: QResizeEvent) -> None:
         self._set_margins()

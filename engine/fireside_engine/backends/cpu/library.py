@@ -110,7 +110,7 @@ def _compile(target: Target, kernels: list[Kernel], processes: int, report: Prog
         left = kernels
         while any(child.poll() is None for child in children):
             left = [kernel for kernel in left if _fetch(folder, kernel) is None]
-            report("Compiling kernels", 1 - len(left) / len(kernels))
+            report("Preparing for this processor, once", 1 - len(left) / len(kernels))
             time.sleep(0.05)
         if any(child.returncode for child in children):
             log.seek(0)
