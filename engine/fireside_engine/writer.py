@@ -51,7 +51,7 @@ class ReplyWriter:
             self.read(cached, self._prompt_tokens)
 
     def read(self, done: int, total: int) -> None:
-        if not self._pieces:
+        if not self._pieces and self._cached is not None:  # not while it waits for another to read the same
             self._read = time.perf_counter()
         self._emit(Reading(self._id, done, total))
 

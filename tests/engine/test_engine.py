@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from engine_helpers import GREEDY, cold, drain, random_tokens, reply, request
-from fireside_engine import Engine, EngineError, Failure, ModelError, Piece, Request, Sampling, benchmark
+from fireside_engine import Engine, EngineError, Failure, ModelError, Piece, Reading, Request, Sampling, benchmark
 from tiny import VOCABULARY, write_model
 
 
@@ -70,6 +70,17 @@ def test_reading_ahead_draws_nothing_and_is_reused(path, family):
         tokens = random_tokens(100)
         assert [reply(engine, tokens[:90], 0).tokens for _ in range(2)] == [[], []]
         assert reply(engine, tokens).cached_tokens == 90
+
+
+def test_a_request_that_waits_for_another_to_read_its_prompt_shows_the_progress(path):
+    with Engine(write_model(path), batch_size=32) as engine:
+        prompt, events = random_tokens(160), []
+        engine.submit(Request(prompt, max_tokens=0))
+        follower = engine.submit(Request([*prompt, 5], max_tokens=1))
+        while engine.busy:
+            events += engine.step()
+    done = [event.done for event in events if isinstance(event, Reading) and event.request_id == follower]
+    assert done == [*range(0, 161, 32), 161]
 
 
 def test_old_prefixes_make_room_and_requests_wait_for_memory(path):

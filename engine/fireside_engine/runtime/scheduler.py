@@ -170,7 +170,8 @@ class Scheduler:
                 return
             reusable = min(sequence.logits_from, sequence.length) if sequence.client.resumes else 0
             variant = self._variant(sequence.length)
-            if self._follows(sequence.tokens[:reusable], variant):
+            if leader := self._leader(sequence.tokens[:reusable], variant):
+                sequence.client.read(leader.length, sequence.length)
                 continue
             sequence.memory = self.cache.open(sequence.tokens, reusable, variant)
             self.running.append(sequence)
@@ -179,8 +180,8 @@ class Scheduler:
             if not sequence.unread:
                 self._end(sequence)
 
-    def _follows(self, tokens: NDArray[np.int32], variant: int) -> bool:
-        """Whether to wait for a running sequence that is about to read much the same, so that it is read once."""
+    def _leader(self, tokens: NDArray[np.int32], variant: int) -> Memory | None:
+        """That of a running sequence to wait for: it is about to read much the same, which is then read once."""
         resumable = self.cache.resumable(tokens, variant)
         for leader in self.running:
             assert leader.memory
@@ -188,8 +189,8 @@ class Scheduler:
             worth_it = shared >= resumable + PAGE or shared == len(tokens) > resumable
             if worth_it and leader.memory.variant == variant and leader.memory.length < shared:
                 leader.marks.add(shared)
-                return True
-        return False
+                return leader.memory
+        return None
 
     def _gather(self) -> list[tuple[Sequence, Span]]:
         """Every reply, then prompts in order until the batch is full. Nobody starves, however small it is."""
