@@ -25,6 +25,7 @@ class Fitter:
 
     The cut is a pure function of its arguments. It is found by replaying the chat's growth: whenever the prompt would
     pass the limit, the cut jumps to free half of the room. So it stays put for many turns, and the cache holds.
+    A question that is most of the prompt, as one with a document is, stays until the reply has very little room.
     """
 
     def __init__(self, template: "ChatTemplate", tokenizer: "Tokenizer", context_size: int) -> None:
@@ -42,17 +43,20 @@ class Fitter:
         def render(kept: Messages) -> list[int]:
             return self.template.prompt([*head, *kept], **options)
 
-        limit = self.context_size - min(self.context_size // 4, 2048)  # the rest is the reply's
+        reserve = min(self.context_size // 4, 2048)  # the reply's, of which a large question may take `spare`
+        limit, spare = self.context_size - reserve, reserve - reserve // 4
         starts = [index for index, message in enumerate(messages) if index == 0 or message["role"] == "user"] or [0]
-        turn = self._first_turn(head, messages, starts, limit - len(begun), options) if len(starts) > 1 else 0
+        turn = self._first_turn(head, messages, starts, limit - len(begun), spare, options) if starts[1:] else 0
         # Costs were estimates; the real prompt has the last word.
-        while len(prompt := [*render(messages[starts[turn] :]), *begun]) > limit and turn < len(starts) - 1:
+        while len(prompt := [*render(messages[starts[turn] :]), *begun]) > limit + spare and turn < len(starts) - 1:
             turn += max(1, (len(starts) - turn) // 2)
         if len(prompt) >= self.context_size:
             raise ContextOverflow(len(prompt), self.context_size)
         return Fit(prompt, starts[turn])
 
-    def _first_turn(self, head: Messages, messages: Messages, starts: list[int], limit: int, options: Any) -> int:
+    def _first_turn(
+        self, head: Messages, messages: Messages, starts: list[int], limit: int, spare: int, options: Any
+    ) -> int:
         question, answer = {"role": "user", "content": "a"}, {"role": "assistant", "content": "a"}
         options = options | {"continue_last": False}
         fixed = len(self.template.prompt([*head, question], **options))
@@ -64,6 +68,8 @@ class Fitter:
         for turn, start in enumerate(starts):
             end = before[start + 1 if turn < len(starts) - 1 else -1]  # the chat as it was when this turn was asked
             if end - before[starts[first]] > room:
-                while first < turn and end - before[starts[first]] > room / 2:
+                while first < turn and (kept := end - before[starts[first]]) > room / 2:
+                    if kept <= room + spare and before[starts[first] + 1] - before[starts[first]] > kept / 2:
+                        break
                     first += 1
         return first

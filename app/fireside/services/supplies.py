@@ -62,5 +62,6 @@ def _svg(formula: str, display: bool) -> str:
 
     ziamath.config.svg2 = False  # Qt draws only the older form correctly
     ziamath.config.precision = 1
-    formula = re.sub(r"\\label\{[^{}]*\}", "", formula)  # prints nothing in LaTeX, but ziamath would spell it out
+    # ziamath would spell a label out, and would number each block's lines from 1, hard against the formula.
+    formula = re.sub(r"\\label\{[^{}]*\}", "", formula).replace("{align}", "{align*}")
     return ziamath.Latex(formula, size=FORMULA_SIZE, inline=not display).svg()

@@ -123,7 +123,8 @@ class Composer(Card):
             return set_tip(self.usage, self._meter.problem)
         said = self.tr("{:,} of {:,}").format(measured.tokens, model.context_size)
         if measured.fit and measured.fit.dropped:
-            said = self.tr("{} · {:,} left out").format(said, measured.fit.dropped)
+            said = self.tr("{} · {:,} messages left out").format(said, measured.fit.dropped)
+            set_role(self.usage, "warning")
         self.usage.setText(said)
         set_tip(self.usage, self.tr("Tokens of the context that the chat and this message take"))
         self.bar.set_fraction(measured.tokens / model.context_size)

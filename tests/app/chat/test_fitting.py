@@ -31,7 +31,10 @@ def test_the_prompt_is_the_system_prompt_and_the_newest_whole_turns(fitter, seed
         assert fit.prompt == growing.template.prompt(
             [{"role": "system", "content": SYSTEM}, *messages[fit.dropped : end]]
         )
-        assert len(fit.prompt) <= size - size // 4
+        if len(fit.prompt) > size - size // 4:  # only for the sake of a first question that is half of the messages
+            assert len(fit.prompt) <= size - size // 4 // 4
+            lengths = [len(message["content"]) for message in messages[fit.dropped : end]]
+            assert lengths[0] >= sum(lengths[1:])
         assert fit == fitter(size).fit(SYSTEM, messages[:end])  # whatever was asked before
         cuts.append(fit.dropped)
     assert cuts == sorted(cuts)
@@ -47,6 +50,17 @@ def test_turns_are_dropped_late_and_in_large_steps(fitter):
     for before, after in jumps:
         assert len(before.prompt) + turn > 1200
         assert 450 < len(after.prompt) < 650
+
+
+@pytest.mark.parametrize(("turns_before", "length"), [(0, 1150), (4, 800)])
+def test_a_document_stays_for_the_questions_about_it_until_the_reply_has_little_room(fitter, turns_before, length):
+    document = [{"role": "user", "content": "d" * length}, {"role": "assistant", "content": "x"}]
+    messages, fitting = [*chat(turns_before, lambda: 20), *document, *chat(30, lambda: 5)], fitter(1600)
+    fits = [fitting.fit(SYSTEM, messages[:end]) for end in range(2 * turns_before + 1, len(messages), 2)]
+    holding = [fit for fit in fits if fit.dropped <= 2 * turns_before]
+    assert fits[: len(holding)] == holding != fits
+    assert 1450 < len(holding[-1].prompt) <= 1500
+    assert fitting.fit(SYSTEM, messages[: 2 * turns_before + 3], begun=[1] * 700).dropped == 2 * turns_before + 2
 
 
 def test_a_turn_that_fits_alone_is_sent_and_one_that_does_not_gives_both_numbers(fitter):

@@ -141,3 +141,15 @@ def test_special_tokens_stay_out_of_the_terminals_next_prompt_too(scripted, monk
     assert cli.main(["run", str(path), "--show-special", "--threads", "1"]) == 0
     assert capsys.readouterr().out == "a<pad>b<|im_end|>\n" * 2
     assert "assistant\nab<|im_end|>\n<|im_start|>user\nTwo" in prompts[1]
+
+
+def test_the_cut_names_the_attachments_that_it_takes_and_one_click_brings_them_back(user, model, tmp_path):
+    (tmp_path / "lease.txt").write_text("d" * 150)
+    user.open(model, context_size=256).window.files.attach([tmp_path / "lease.txt"])
+    user.wait(lambda: user.chats.draft.attachments)
+    user.ask("One")
+    assert "lease.txt" not in user.sent(user.ask("Two" * 20))
+    user.wait(user.transcript.cut.isVisible)
+    assert user.transcript.cut.files.text() == "Nor their attachments: lease.txt"
+    user.click("Raise the context to 512")
+    assert "lease.txt" in user.sent(user.ask("Three"))

@@ -13,6 +13,7 @@ from fireside.core.chats import Message, Token
 from fireside.services.meter import MeterService
 from fireside.services.timing import timer
 from fireside.ui.transcript.alternatives import AlternativesCard
+from fireside.ui.transcript.cut import CutLine
 from fireside.ui.transcript.message import OVERHANG, MessageView, QuestionView, ReplyView, RivalsView, Surroundings
 from fireside.ui.transcript.selection import Selection
 from fireside.ui.transcript.text import TextView
@@ -60,10 +61,7 @@ class Transcript(QScrollArea):
         self._column = column(None, spacing=6)
         self._page_widget.setLayout(self._column)
         self.setWidget(self._page_widget)
-        self.cut = QWidget(self._page_widget)
-        said = Label(self.tr("The model no longer sees the messages above"), "warning")
-        self.cut.setLayout(row(rule(), said, rule(), spacing=12, margins=(OVERHANG, 0, OVERHANG, 18)))
-        self.cut.hide()
+        self.cut = CutLine(self._page_widget, self._chats.engine)
         self.to_end = Button("", "round", self.follow, "down", self.tr("Go to the end"))
         self.to_end.setParent(self)
         self.to_end.hide()
@@ -330,6 +328,8 @@ class Transcript(QScrollArea):
             self._column.removeWidget(self.cut)
             if shown:
                 self._column.insertWidget(cut - self._first, self.cut)
+        if shown:
+            self.cut.describe(self._path[:cut])
         self.cut.setVisible(shown)
 
     def _open_card(self, view: ReplyView, index: int, token: Token, point: QPoint) -> None:
