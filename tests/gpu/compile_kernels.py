@@ -1,4 +1,4 @@
-"""Compile the Triton kernels for real cards, with no card: `python compile_kernels.py 75 86 90`.
+"""Compile the Triton kernels for real cards, with no card: `python compile_kernels.py 75 86 90 120`.
 
 The real back end runs on torch's meta device, which has shapes but no numbers, so the kernels are exactly those that a
 model of that shape would launch. A kernel that does not compile, needs more shared memory than the card has, or
@@ -35,7 +35,8 @@ from fireside_engine.models.source import Source
 from fireside_engine.ops import Embed, Graph, Projection, Span, Weight
 from tiny import COMMON, FAMILY_KEYS, model_shapes
 
-CARDS = {75: (40, 64 << 10), 86: (28, 99 << 10), 90: (132, 227 << 10)}  # multiprocessors, and shared memory for a block
+# Multiprocessors, and shared memory for a block.
+CARDS = {75: (40, 64 << 10), 86: (28, 99 << 10), 90: (132, 227 << 10), 120: (48, 99 << 10)}
 MODULES = attention, products, recurrent, rows
 MOST_SPILLED = 128  # bytes for each thread
 BATCHES = {"one": [(1, 1)], "eight": [(1, 1)] * 8, "some": [(48, 1)], "prompt": [(512, 1)]}  # spans: tokens, wanted
@@ -56,6 +57,7 @@ QWEN |= {"expert_count": 256, "expert_used_count": 8, "expert_feed_forward_lengt
 GEMMA = {"attention.key_length_swa": 256, "embedding_length_per_layer_input": 256, "attention.sliding_window": 512}
 MODELS = {  # family, keys, vocabulary, type
     "8B": ("llama", LLAMA_8B, 128256, q4_k_m),
+    "70B": ("llama", shape(8192, 28672, 64, 8, 128), 128256, q4_k_m),
     "1B": ("llama", shape(2048, 8192, 32, 8, 64), 128256, q4_k_m),
     "135M": ("llama", shape(576, 1536, 9, 3, 64), 49152, "Q8_0"),
     "Qwen 3.5 35B": (
