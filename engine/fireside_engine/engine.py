@@ -23,7 +23,6 @@ from fireside_engine.planner import default_threads
 from fireside_engine.requests import Event, Failure, Piece, Progress, Reply, Request, require_number
 from fireside_engine.runtime import scheduler
 from fireside_engine.runtime.cache import Cache
-from fireside_engine.runtime.pages import size_pools
 from fireside_engine.text.stream import ReplyStream
 from fireside_engine.text.template import ChatTemplate
 from fireside_engine.text.tokenizer import Tokenizer
@@ -73,17 +72,17 @@ class Engine:
         files = ModelFiles(path)
         fingerprint = files.fingerprint()
         self.info, graph = examine(files.headers, files.name)
-        self.plan = plan = loading.settle(path, self.info, device, context_size, batch_size, video_bytes, report)
-        self.device, self.context_size = plan.device.kind, plan.context_size
-        if stretch := _stretch(self.info, self.context_size, rope_scaling):
+        wish = loading.Wish(device, context_size, batch_size, video_bytes, cache_bytes, threads)
+        plan = loading.settle(path, self.info, wish, report)
+        if stretch := _stretch(self.info, plan.context_size, rope_scaling):
             graph = examine(files.headers, files.name, stretch)[1]
         loading.require_memory(plan, files.name)
         self.tokenizer = Tokenizer(files.headers[0].metadata)
         self.template = ChatTemplate(files.headers[0].metadata, self.tokenizer, template)
         files.headers.clear()  # a vocabulary as Python strings is tens of megabytes
 
-        sizes = size_pools(graph.state, self.context_size, plan.cache_budget if cache_bytes is None else cache_bytes)
-        self._backend = loading.build(plan, graph, files, sizes, threads, report)
+        self.plan, sizes, self._backend = loading.start(plan, self.info, wish, graph, files, report)
+        self.device, self.context_size = self.plan.device.kind, self.plan.context_size
         self._graph, self._fingerprint = graph, fingerprint
         self._cache = Cache(graph.state, sizes, self._backend.copy)
         self._scheduler = scheduler.Scheduler(self._backend, self._cache, batch_size, speculate)

@@ -3,33 +3,42 @@
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from os import PathLike, fspath
 
 from fireside_engine import verdicts
 from fireside_engine.backends.placement import portions
 from fireside_engine.backends.stages import cut, share
-from fireside_engine.errors import DeviceError, ModelError
+from fireside_engine.errors import DeviceError, EngineError, ModelError, OutOfVideoMemory
 from fireside_engine.files.shards import ModelFiles
 from fireside_engine.inspector import ModelInfo
 from fireside_engine.ops import Backend, Graph
 from fireside_engine.planner import DeviceChoice, MemoryPlan, choose_device, judge, plan_on, verdict_key
 from fireside_engine.requests import Progress
-from fireside_engine.runtime.pages import PoolSize
+from fireside_engine.runtime.pages import PoolSize, size_pools
+
+SECOND_SHARE = 0.75  # of the weights and the cache that did not fit a card, for which it is tried once more
 
 
-def settle(
-    path: str | PathLike[str],
-    info: ModelInfo,
-    device: str,
-    context_size: int | None,
-    batch_size: int,
-    video_bytes: int | None,
-    report: Progress,
-) -> MemoryPlan:
+@dataclass(frozen=True)
+class Wish:
+    """Engine's arguments of these names."""
+
+    device: str
+    context_size: int | None
+    batch_size: int
+    video_bytes: int | None
+    cache_bytes: int | None
+    threads: int
+
+    def plan(self, choice: DeviceChoice, info: ModelInfo) -> MemoryPlan:
+        return plan_on(choice, info, self.context_size, self.batch_size, self.video_bytes)
+
+
+def settle(path: str | PathLike[str], info: ModelInfo, wish: Wish, report: Progress) -> MemoryPlan:
     """The plan to load by. A card is tried out first, if it has not been for such a model."""
-    choice = choose_device(device, info)
-    plan = plan_on(choice, info, context_size, batch_size, video_bytes)
+    device, choice = wish.device, choose_device(wish.device, info)
+    plan = wish.plan(choice, info)
     if not plan.device.is_card:
         if choice.device.is_card and device != "auto":
             raise DeviceError(f"{plan.reason} Choose a smaller context or model, or the device auto.")
@@ -45,11 +54,49 @@ def settle(
         try:
             choice = replace(choice, device=replace(card, free=_free_memory(choice)))
         except Exception as error:  # the card is lost, or torch's libraries clash with this process's, as Qt's may
-            problem = f"The {card.name} could not be started: {str(error).strip().partition(chr(10))[0]}"
+            problem = f"The {card.name} could not be started: {first_line(error)}."
             if device != "auto":
                 raise DeviceError(problem) from error
             choice = replace(choose_device("cpu"), reason=problem)
-    return plan_on(choice, info, context_size, batch_size, video_bytes)
+    return wish.plan(choice, info)
+
+
+def start(
+    plan: MemoryPlan, info: ModelInfo, wish: Wish, graph: Graph, files: ModelFiles, report: Progress
+) -> tuple[MemoryPlan, list[PoolSize], Backend]:
+    """With the device auto, a card that fails is given less or nothing. The plan that was followed says why."""
+    first = plan
+    while True:
+        budget = plan.cache_budget if wish.cache_bytes is None else wish.cache_bytes
+        sizes = size_pools(graph.state, plan.context_size, budget)
+        try:
+            return plan, sizes, build(plan, graph, files, sizes, wish.threads, report)
+        except Exception as error:
+            if not plan.device.is_card or (isinstance(error, EngineError) and not isinstance(error, DeviceError)):
+                raise
+            full, name = isinstance(error, OutOfVideoMemory), plan.device.name
+            what = "ran out of video memory" if full else f"failed: {first_line(error.__cause__ or error)}"
+            reason = f"While the model was loading, the {name} {what}."
+            smaller = _smaller(plan, info, wish, reason) if full and plan is first else None
+            plan = smaller or wish.plan(replace(choose_device("cpu"), reason=reason), info)
+            if wish.device != "auto" or not plan.fits:
+                if isinstance(error, DeviceError):
+                    raise
+                raise DeviceError(reason) from error
+
+
+def _smaller(plan: MemoryPlan, info: ModelInfo, wish: Wish, reason: str) -> MemoryPlan | None:
+    """Another program may have taken memory meanwhile, or the plan may have counted too little."""
+    choice = DeviceChoice(plan.device, reason, plan.kernels)
+    with suppress(RuntimeError):  # the card is lost
+        free = min(_free_memory(choice), int(plan.video - (1 - SECOND_SHARE) * (plan.video_weights + plan.video_cache)))
+        smaller = wish.plan(replace(choice, device=replace(plan.device, free=free)), info)
+        return smaller if smaller.device.is_card and smaller.fits else None
+    return None
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0].strip().rstrip(".")[:300]
 
 
 def _free_memory(choice: DeviceChoice) -> int:
@@ -92,7 +139,9 @@ def build(
         host = CpuBackend(part, files, context, capacities, threads, report, own)
     try:
         pools = [(each.conversation + each.spare, each.capacity) for each in sizes]
-        return CardBackend(share(graph, on_card), stages, files, card, host, context, plan.rows, pools, threads, report)
+        room = (plan.video - plan.video_weights - plan.video_cache) // 2  # the rest is the driver's, and a reserve
+        part = share(graph, on_card)
+        return CardBackend(part, stages, files, card, host, context, plan.rows, pools, threads, report, room)
     except BaseException as error:
         for each in error, error.__cause__:  # whoever keeps the error must not keep the video memory
             traceback.clear_frames(each.__traceback__ if each else None)

@@ -20,6 +20,8 @@ PROCESS_BYTES = 110 << 20  # Python, its libraries and the kernels
 TOKEN_BYTES = 250  # for each token of the vocabulary, in the tokenizer
 TORCH_BYTES = 700 << 20  # of main memory, for torch and a card's libraries
 CARD_BYTES = 800 << 20  # of video memory, for the driver, cuBLAS, and matrices that are unpacked for a prompt
+PLAIN_COPIES = 5  # of a layer's cache, that plain attention holds: the gathered pages, and twice as float32
+MARGIN = 1.15  # by which a card must win: a short trial is no more exact, and a split model waits at each handover
 CARD_ROWS = 128, 2048  # the fewest and the most rows that a card's passes are sized for
 APPLE_GROWTH = 1.18  # torch's own packed matrices have a scale and an offset for every 32 weights
 APPLE_CACHE_BYTES = APPLE_TENSOR_BYTES - 4 * SPARE_BYTES  # a pool is one tensor, with its spare units
@@ -30,6 +32,7 @@ class DeviceChoice:
     device: Device
     reason: str  # in sentences for the user
     kernels: str = ""  # "triton" or "plain", once a card has passed its check
+    optional: bool = False  # the card was not asked for by name
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class MemoryPlan:
 
 
 def verdict_key(card: Device, info: ModelInfo) -> object:
-    return card.name, card.versions, card.kernels, info.forms
+    return card.name, card.versions, card.kernels, info.forms, info.step_bytes
 
 
 def choose_device(device: str = "auto", info: ModelInfo | None = None) -> DeviceChoice:
@@ -92,22 +95,24 @@ def choose_device(device: str = "auto", info: ModelInfo | None = None) -> Device
     verdict = verdicts.recall(verdict_key(card, info)) if info else None
     # A card is checked again when it is asked for by name, or has room for what the check had to leave out.
     if not verdict or (device != "auto" and not verdict.kernels) or card.free >= verdict.enough:
-        return DeviceChoice(card, f"The {card.name} is checked against the processor when a model first loads.")
+        reason = f"The {card.name} is checked against the processor when a model first loads."
+        return DeviceChoice(card, reason, optional=device == "auto")
     return judge(card, verdict, device == "auto")
 
 
 def judge(card: Device, verdict: Verdict, must_be_faster: bool) -> DeviceChoice:
     if not verdict.kernels:
-        return DeviceChoice(processor(), f"The {card.name} failed its check: {verdict.problem}.")
+        outcome = "could not be checked with this file" if verdict.damaged else "failed its check"
+        return DeviceChoice(processor(), f"The {card.name} {outcome}: {verdict.problem}.")
     ratio = verdict.card_speed / verdict.cpu_speed
     reason = f"The {card.name} passed its check, at {ratio:.2g} times the processor's speed."
     if verdict.prompts < 1:
         reason += f" It reads prompts at only {verdict.prompts:.2g} times the processor's speed."
     if lack := verdict.problem or card.lack:
         reason += f" Its fast kernels cannot be used: {lack}."
-    if must_be_faster and ratio * min(verdict.prompts, 1) <= 1:
-        return DeviceChoice(processor(), f"The processor is faster. {reason}")
-    return DeviceChoice(card, reason, verdict.kernels)
+    if must_be_faster and (gain := ratio * min(verdict.prompts, 1)) < MARGIN:
+        return DeviceChoice(processor(), f"The processor is {'faster' if gain < 1 else 'about as fast'}. {reason}")
+    return DeviceChoice(card, reason, verdict.kernels, must_be_faster)
 
 
 def plan_memory(
@@ -135,27 +140,34 @@ def plan_on(
         )
         return _split(whole, info, choice, batch_size, video_bytes) if choice.device.is_card else whole
 
-    if context_size is None:
-        context_size = min(info.trained_context, DEFAULT_CONTEXT)
-        while context_size > SMALLEST_DEFAULT_CONTEXT and plan(context_size).total > 0.9 * available:
-            context_size = max(context_size // 2, SMALLEST_DEFAULT_CONTEXT)
-    return plan(context_size)
+    size = context_size or min(info.trained_context, DEFAULT_CONTEXT)
+    while not context_size and size > SMALLEST_DEFAULT_CONTEXT and plan(size).total > 0.9 * available:
+        size = max(size // 2, SMALLEST_DEFAULT_CONTEXT)
+    found = plan(size)
+    if choice.optional:  # torch may take more main memory than the card frees
+        reason = f"The {choice.device.name} is not used, because its libraries would take too much main memory."
+        alone = plan_on(DeviceChoice(processor(), reason), info, context_size, batch_size, None)
+        if alone.fits and (not found.fits or alone.context_size > size):
+            return alone
+    return found
 
 
 def _split(plan: MemoryPlan, info: ModelInfo, choice: DeviceChoice, batch_size: int, limit: int | None) -> MemoryPlan:
     """Move portions from the card to the processor until the rest fits. `limit` is on weights and cache."""
     card, units = choice.device, units_needed(info.state, plan.context_size)
     rows, unified = min(max(batch_size, CARD_ROWS[0]), CARD_ROWS[1]), card.kind == "mps"
-    scratch = CARD_BYTES + 2 * rows * info.row_bytes
-    room = card.free - scratch if limit is None else min(card.free - scratch, limit)
+    copies = 0 if "triton" in (choice.kernels or card.kernels) else PLAIN_COPIES
 
     def cache(some: Sequence[Portion]) -> int:
         sizes = [sum(each.state[pool] for each in some) for pool in range(len(units))]
         shape = replace(info.state, page_sizes=tuple(sizes[:-1]), slot_size=sizes[-1])
         return sum(each * count for each, count in zip(unit_bytes(shape), units, strict=True))
 
+    caches = [cache([each]) for each in info.portions]
     for moved in range(len(info.portions)):
         left, kept = info.portions[:moved], info.portions[moved:]
+        scratch = CARD_BYTES + 2 * rows * info.row_bytes + copies * max(caches[moved:])
+        room = card.free - scratch if limit is None else min(card.free - scratch, limit)
         if unified and (cache(kept) > APPLE_CACHE_BYTES or any(each.card_bytes >= APPLE_TENSOR_BYTES for each in kept)):
             continue
         weights = sum(each.weight_bytes for each in left)

@@ -34,6 +34,7 @@ class Verdict:
     cpu_speed: float = 0.0
     prompts: float = 1.0  # the card's speed at reading them, over the processor's
     enough: float = math.inf  # if only a part of the sample fitted the card, the free bytes with which more would
+    damaged: bool = False  # the problem is the file's, and says nothing of the card
 
 
 def _record(*key: object) -> Path:
@@ -58,6 +59,8 @@ def reach(key: object, kernels: tuple[str, ...], question: dict[str, Any], repor
     verdict, lasting = Verdict(), True
     for each in kernels:
         answer = _ask(question | {"kernels": each}, TRIAL_SECONDS, report)
+        if "damaged" in answer:
+            return Verdict(**answer)
         if "problem" not in answer:
             verdict = Verdict(each, verdict.problem, **answer)
             break

@@ -2,7 +2,9 @@ from importlib.util import find_spec
 
 import pytest
 
+from fireside_engine import list_devices, verdicts
 from simulation import simulated_card
+from tiny import write_model
 
 
 def simulate(kernels):
@@ -26,3 +28,16 @@ def plain():
 @pytest.fixture
 def triton():
     yield from simulate("triton")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return write_model(tmp_path / "m é.gguf")
+
+
+@pytest.fixture
+def untried(tmp_path, monkeypatch):
+    """A simulated card, of which nothing is known yet."""
+    monkeypatch.setattr(verdicts, "cache_root", lambda: tmp_path / "cache")
+    with simulated_card("plain", trusted=False):
+        yield list_devices()[1]

@@ -35,21 +35,7 @@ from fireside_engine.inspector import examine
 from fireside_engine.planner import judge
 from fireside_engine.runtime.pages import size_pools
 from fireside_engine.verdicts import Verdict
-from simulation import simulated_card
 from tiny import write_model
-
-
-@pytest.fixture
-def path(tmp_path):
-    return write_model(tmp_path / "m é.gguf")
-
-
-@pytest.fixture
-def untried(tmp_path, monkeypatch):
-    """A simulated card, of which nothing is known yet."""
-    monkeypatch.setattr(verdicts, "cache_root", lambda: tmp_path / "cache")
-    with simulated_card("plain", trusted=False):
-        yield list_devices()[1]
 
 
 @pytest.fixture
@@ -233,7 +219,7 @@ def test_a_mac_gets_no_tensor_of_four_gibibytes(tmp_path, monkeypatch):
     huge = replace(info, portions=(replace(table, card_bytes=5 << 30), *rest))
     assert planner.plan_on(choice, huge, 512, 512, None).moved == 1
     with pytest.raises(DeviceError, match="4 GiB"):
-        State(graph, [(1 << 24, 1 << 24), (0, 0)], torch.device("mps"), None)
+        State(graph, [(1 << 24, 1 << 24), (0, 0)], torch.device("mps"), None, None)
 
 
 @pytest.mark.parametrize("spare", [0, 10**8, 10**9, 3 * 10**9, 7 * 10**10])

@@ -51,6 +51,12 @@ def form(op: Op) -> str:
     return f"{type(op).__name__}{settings}{weights}"
 
 
+def head(graph: Graph) -> Graph:
+    """The matrix of the logits alone, as its own table of embeddings."""
+    projection = [op for op in graph.ops if isinstance(op, ops.Linear)][-1].projection
+    return Graph(projection(ops.Embed(projection.matrix.columns, projection.matrix)))
+
+
 def sample(graph: Graph) -> Graph:
     """The model with only the first layer of each kind, and the last one, of which a prompt runs less."""
     layers, kinds = _layers(graph), defaultdict[int, list[str]](list)

@@ -70,8 +70,12 @@ class CardBackend:
         pools: Sequence[tuple[int, int]],
         threads: int,
         report: Progress,
+        room: int = 0,
     ) -> None:
-        """`graph` is the card's share, `rows` the most in a pass, and `pools` their units at first and at most."""
+        """`graph` is the card's share, `rows` the most in a pass, and `pools` their units at first and at most.
+
+        `room` is the bytes that must be left for work, or the model would load and then fail every request.
+        """
         self._card, self._host, self._stages, self._logits_op = card, host, stages, graph.logits
         self._capacity, self._stop = min(rows, host.capacity) if host else rows, False
         self.threads = threads
@@ -86,12 +90,13 @@ class CardBackend:
         with card.explained(AT_LOAD):
             weights = Weights(graph, [step for steps in self._steps.values() for step in steps], files, card, report)
             card.release()
-            self._state = State(graph, pools, card.device, self._recordings.forget)
+            self._state = State(graph, pools, card.device, self._recordings.forget, card.release)
             self._tables = Tables(graph, files, card, context, self._recordings.forget)
             self._ops = kind(card, weights, self._state, self._tables)
             self._logits = torch.zeros((WANTED_ROWS, graph.logits.width), device=card.device)
             shape = WANTED_ROWS, shortlists.FIELDS, shortlists.COLUMNS
             self._summaries, self._arrived = torch.zeros(shape, device=card.device), card.staging(shape, torch.float32)
+            card.require_room(room)
 
     @property
     def threads(self) -> int:

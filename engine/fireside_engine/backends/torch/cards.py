@@ -11,6 +11,7 @@ from fireside_engine.backends.folders import cache_root
 from fireside_engine.errors import DeviceError, OutOfVideoMemory
 
 Replay = Callable[[], None]
+PIECE = 256 << 20  # bytes of the largest tensor that a step makes
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,13 @@ class Card:
         """Hand the memory that torch keeps for later back to the driver."""
         if not self.simulated:
             torch.get_device_module(self.device).empty_cache()
+
+    def require_room(self, size: int) -> None:
+        """Raises as torch does, unless so many more bytes can be had."""
+        pieces = [min(PIECE, size - at) for at in range(0, size, PIECE)]
+        held = [torch.empty(each, dtype=torch.uint8, device=self.device) for each in pieces]
+        held.clear()
+        self.release()
 
     def staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Main memory that the card reads and writes directly, where there is such."""

@@ -26,9 +26,15 @@ def _zeros(units: int, size: int, dtype: torch.dtype, device: torch.device) -> T
 
 class State:
     def __init__(
-        self, graph: Graph, sizes: Sequence[tuple[int, int]], device: torch.device, moved: Callable[[], None]
+        self,
+        graph: Graph,
+        sizes: Sequence[tuple[int, int]],
+        device: torch.device,
+        moved: Callable[[], None],
+        release: Callable[[], None],
     ) -> None:
-        """`sizes` are each pool's units at first and at most. `moved` is called before one is moved."""
+        """`sizes` are each pool's units at first and at most. `moved` is called before one grows, `release` after."""
+        self._release = release
         self._places, self._limits, self._moved = graph.places, [most for _, most in sizes], moved
         kinds = [*((size, torch.float16) for size in graph.state.page_sizes), (graph.state.slot_size, torch.float32)]
         self.pools = [_zeros(least, size, kind, device) for (least, _), (size, kind) in zip(sizes, kinds, strict=True)]
@@ -41,6 +47,8 @@ class State:
             grown = _zeros(units, old.shape[1], old.dtype, old.device)
             grown[: len(old)] = old
             self.pools[pool] = grown
+            del old
+            self._release()  # torch would keep it, and Windows would rather page video memory out than refuse more
 
     def of(self, op: ops.Op) -> Tensor:
         """[unit, the op's numbers]. A memory's are [keys and values, head, position, column]."""

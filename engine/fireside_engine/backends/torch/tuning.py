@@ -12,6 +12,7 @@ from fireside_engine.backends.torch.layout import PANEL, STRIP, layout_of
 from fireside_engine.files.quantisations import FLOAT_TYPES
 
 FEW_TOKENS = 16  # up to this many, each choice of an expert is a product of its own
+NARROW_TOKENS = 16  # up to this many for a matrix or an expert, the tile for the tensor cores is a narrow one
 SOME_TOKENS = 64  # up to this many, matrices are unpacked as they are multiplied; with more, first, for cuBLAS
 SEPARATE_ROWS = WANTED_ROWS  # up to this many attend one by one, which a CUDA graph needs: its grids know no spans
 EXPANDED = 1 << 26  # the most weights that are unpacked for cuBLAS at a time, and the most sums that it makes
@@ -65,8 +66,9 @@ def for_one(card: Card, rows: int, columns: int, kind: str, version: str) -> Til
 def for_some(card: Card, kind: str, tokens: int) -> Tile:
     if not _has_tensor_cores(card):
         return Tile(32, 1, 4, 16)
-    breadth = 2 if kind in FLOAT_TYPES else 8 if tokens <= 16 else 4
-    return _fitted(card, Tile(16 if tokens <= 16 else 32, breadth, 4, 16 if tokens <= 16 else 64))
+    narrow = tokens <= NARROW_TOKENS
+    breadth = 2 if kind in FLOAT_TYPES else 8 if narrow else 4
+    return _fitted(card, Tile(16 if narrow else 32, breadth, 4, 16 if narrow else 64))
 
 
 def for_expanding(card: Card) -> Tile:
