@@ -42,7 +42,7 @@ _ITEM_START = re.compile(r"[\s>]*(?:(?:[-+*]|\d+[.)])\s+)*")
 class Style:
     """Bits of a run's style. They are tested at every repaint, where an enum's arithmetic would be most of the work."""
 
-    NONE, BOLD, ITALIC, STRUCK, CODE, LINK, MATHS = 0, 1, 2, 4, 8, 16, 32
+    NONE, BOLD, ITALIC, STRUCK, CODE, LINK, MATHS, FIXED = 0, 1, 2, 4, 8, 16, 32, 64
 
 
 _STYLES = {"strong": Style.BOLD, "em": Style.ITALIC, "s": Style.STRUCK, "link": Style.LINK}
@@ -88,9 +88,15 @@ class Supplies(Protocol):
 
 
 def plain_blocks(source: str) -> list[Block]:
+    """Every character as it was typed. Fenced code is in a font that keeps its columns."""
     lines = source.translate(_STRUCTURAL).split("\n")
     offsets = itertools.accumulate((len(line) + 1 for line in lines), initial=0)
-    return [Block("plain", (Run(line, offset),)) for line, offset in zip(lines, offsets)]
+    tokens = parser().parse("\n".join(lines)) if "```" in source else []
+    styles = {
+        number: Style.FIXED for each in tokens if each.type == "fence" and each.map for number in range(*each.map)
+    }
+    runs = (Run(line, offset, styles.get(n, Style.NONE)) for n, (line, offset) in enumerate(zip(lines, offsets)))
+    return [Block("plain", (run,)) for run in runs]
 
 
 class Outline:

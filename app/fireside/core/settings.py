@@ -227,22 +227,22 @@ class Settings:
 
     def save_preset(self, name: str, model: Model | None) -> None:
         values = self.values(model)
-        self._presets[name] = {key: values[key] for key in _PRESET_KEYS if values[key] != SETTINGS[key].default}
+        self._presets[name] = {key: values[key] for key in PRESET_KEYS if values[key] != SETTINGS[key].default}
 
     def delete_preset(self, name: str) -> None:
         del self._presets[name]
 
     def apply_preset(self, name: str | None, model: Model | None) -> None:
         """None is the model's own defaults."""
-        for key in _PRESET_KEYS:
+        for key in PRESET_KEYS:
             self.set(key, ({} if name is None else self._presets[name]).get(key, SETTINGS[key].default), model)
 
     def matches_preset(self, name: str | None, model: Model | None) -> bool:
         values, preset = self.values(model), {} if name is None else self._presets[name]
-        return all(values[key] == preset.get(key, SETTINGS[key].default) for key in _PRESET_KEYS)
+        return all(values[key] == preset.get(key, SETTINGS[key].default) for key in PRESET_KEYS)
 
 
-_PRESET_KEYS = ("system_prompt", "max_tokens", *(field.name for field in dataclasses.fields(Sampling)))
+PRESET_KEYS = ("system_prompt", "max_tokens", *(field.name for field in dataclasses.fields(Sampling)))
 
 
 def _key(model: Model) -> str:

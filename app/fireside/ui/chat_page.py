@@ -43,12 +43,12 @@ class ChatPage(QWidget):
         layout = column(self.header, rule(), self.find_bar, self._middle, self._bottom, spacing=0)
         layout.setStretchFactor(self._middle, 1)
         self.setLayout(layout)
-        self.header.modelsAsked.connect(self.modelsAsked)
         for signal in (chats.opened, chats.pathChanged):
             signal.connect(self._show_middle)
             signal.connect(functools.partial(self.notices.dismiss, "file"))
         for signal in (chats.pathChanged, chats.draftEdited, chats.draftReplaced):  # its numbers no longer hold
             signal.connect(functools.partial(self.notices.dismiss, "size"))
+        chats.opened.connect(functools.partial(self.notices.dismiss, "preset"))  # it would undo into another chat
         engine.changed.connect(self._tell_about_model)
         chats.tooLarge.connect(self._tell_too_large)
         chats.undoChanged.connect(self._offer_undo)

@@ -42,6 +42,7 @@ class Editor(QPlainTextEdit):
 
     def set_size(self, size: int) -> None:
         self.setFont(theme.text_font(size))
+        self.setTabStopDistance(size * 2.2)
         self._fit()
 
     def _fit(self) -> None:

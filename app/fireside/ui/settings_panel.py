@@ -5,12 +5,12 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from PySide6.QtCore import QSignalBlocker, Qt
+from PySide6.QtCore import QSignalBlocker, Qt, Signal
 from PySide6.QtWidgets import QCheckBox, QMenu, QScrollArea, QWidget
 
 from fireside.core.language import tr
 from fireside.core.models import figures
-from fireside.core.settings import MODEL_SETTINGS, SETTINGS, sampling
+from fireside.core.settings import MODEL_SETTINGS, PRESET_KEYS, SETTINGS, sampling
 from fireside.services.engine import EngineService
 from fireside.services.serving import ServingService
 from fireside.ui import dialogs, theme
@@ -54,6 +54,8 @@ def stretch_cost(size: int, trained: int) -> str:
 
 
 class SettingsPanel(Card):
+    replaced = Signal(str, object)  # a preset took the place of values that none holds: the news, and how to undo it
+
     def __init__(self, engine: EngineService, serving: ServingService) -> None:
         super().__init__("side")
         self._engine, self._settings = engine, engine.settings
@@ -228,6 +230,16 @@ class SettingsPanel(Card):
             said += "\n" + tr("Not in use until you choose how to stretch")
         control.explain(said, "error" if not plan.fits else "warning" if size == self._wanted_context else "small")
 
+    def _apply_preset(self, name: str | None) -> None:
+        engine, settings, model = self._engine, self._settings, self._engine.chosen
+        before = {key: engine.values()[key] for key in PRESET_KEYS}
+        saved = any(settings.matches_preset(each, model) for each in (None, *settings.presets()))
+        settings.apply_preset(name, model)
+        engine.settings_edited()
+        if not saved:
+            said = tr("“{}” replaced your own settings.").format(name or tr("Model default"))
+            self.replaced.emit(said, functools.partial(engine.set, **before))
+
     def _show_presets(self) -> None:
         settings, path, menu = self._settings, self._engine.chosen, QMenu(self)
 
@@ -236,7 +248,7 @@ class SettingsPanel(Card):
             self._engine.settings_edited()
 
         for name in (None, *settings.presets()):
-            apply = functools.partial(then, settings.apply_preset, name, path)
+            apply = functools.partial(self._apply_preset, name)
             add_choice(menu, name or tr("Model default"), settings.matches_preset(name, path), apply)
         menu.addSeparator()
         save = functools.partial(

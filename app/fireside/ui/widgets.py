@@ -154,7 +154,8 @@ def show_menu(menu: QMenu, below: QWidget) -> None:
     below.setAttribute(Qt.WidgetAttribute.WA_UnderMouse, False)  # the menu takes the pointer without a leave event
     top, height = below.mapTo(below.window(), QPoint()).y(), menu.sizeHint().height() + 4
     upwards = height < top and top + below.height() + height > below.window().height()
-    menu.popup(below.mapToGlobal(QPoint(0, -height if upwards else below.height() + 4)))
+    overhang = below.mapTo(below.window(), QPoint()).x() + menu.sizeHint().width() + 8 - below.window().width()
+    menu.popup(below.mapToGlobal(QPoint(-max(overhang, 0), -height if upwards else below.height() + 4)))
 
 
 def rule() -> QWidget:

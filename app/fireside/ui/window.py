@@ -5,6 +5,7 @@ import sqlite3
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from PySide6.QtCore import QByteArray, QSize, Qt, QTimer
 from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent, QGuiApplication, QResizeEvent
@@ -29,6 +30,9 @@ from fireside.ui.models.tray import DownloadTray
 from fireside.ui.transcript.message import Surroundings
 from fireside.ui.widgets import row, set_tip
 
+if TYPE_CHECKING:
+    from fireside.ui.models.picker import ModelPicker
+
 NARROWEST_CHAT = 500
 WARM_UP_MS = 300
 
@@ -52,7 +56,7 @@ class Window(QMainWindow):
         around = Surroundings(self.chats, self.supplies, self._usable_models, values["text_size"], values["show_doubt"])
         self.sidebar = sidebar.Sidebar(self.chats, DownloadTray(self.models, self), self.open_chat, self.toggle_models)
         self.page = ChatPage(around, self.meter, self.files)
-        self.picker: QWidget | None = None
+        self.picker: ModelPicker | None = None
         self.panel: settings_panel.SettingsPanel | None = None
         self._pages = QStackedWidget()
         self._pages.addWidget(self.page)
@@ -76,6 +80,7 @@ class Window(QMainWindow):
         self.sidebar.chosen.connect(self.open_chat)
         self.sidebar.exportAsked.connect(self.export_chats)
         page.modelsAsked.connect(self.show_models)
+        page.header.modelsAsked.connect(lambda: self.show_models().look_for(""))
         page.header.modelChosen.connect(self.use_model)
         page.header.chats.clicked.connect(self.toggle_chats)
         page.header.settings.clicked.connect(self.toggle_settings)
@@ -176,7 +181,7 @@ class Window(QMainWindow):
         if self.isVisible() and not self.chats.replies.messages():
             QApplication.alert(self)
 
-    def show_models(self) -> None:
+    def show_models(self) -> "ModelPicker":
         if self.picker is None:
             from fireside.ui.models.picker import ModelPicker
 
@@ -186,6 +191,7 @@ class Window(QMainWindow):
         self._pages.setCurrentWidget(self.picker)
         self._arrange()
         self.picker.setFocus()
+        return self.picker
 
     def toggle_models(self) -> None:
         self.show_models() if self._pages.currentWidget() is self.page else self.show_chat()
@@ -271,6 +277,9 @@ class Window(QMainWindow):
             chats, settings = self._chats_first, not self._chats_first
         if settings and self.panel is None:
             self.panel = settings_panel.SettingsPanel(self.engine, self.serving)
+            self.panel.replaced.connect(
+                lambda said, undo: self.page.notices.tell("preset", said, (self.tr("Undo"), undo), seconds=20)
+            )
             self._columns.addWidget(self.panel)
         self.sidebar.setVisible(chats)
         if self.panel:

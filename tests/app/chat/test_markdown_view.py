@@ -2,13 +2,14 @@ import random
 
 import pytest
 from PySide6.QtCore import QObject, Qt
-from PySide6.QtGui import QDesktopServices, QGuiApplication, QTextCursor
+from PySide6.QtGui import QDesktopServices, QGuiApplication, QTextCursor, QTextDocument
 
 from fireside.core import outline
 from fireside.services.supplies import SupplyService
 from fireside.ui import theme
 from fireside.ui.transcript.text import TextView
 
+BACK = QTextDocument.FindFlag.FindBackward
 PARTS = [
     "# Title",
     "Setext\n------",
@@ -136,6 +137,23 @@ def test_code_is_highlighted_and_has_its_own_copy_button(qtbot, show):
     (button,) = view.viewport().children()
     qtbot.mouseClick(button, Qt.MouseButton.LeftButton)
     assert QGuiApplication.clipboard().text() == "def f():\n\treturn '<b>'"
+
+
+def test_no_copy_button_stands_over_other_text(qtbot, show):
+    made = show("")
+    view = TextView(made.builder._supplies, 15, "Reply")
+    view.set_source("word " * 400 + "\n\n```\nx\n```")
+    (button,) = view.viewport().children()
+    qtbot.addWidget(view)
+    view.resize(600, 100)
+    view.show()
+    assert button.isHidden()  # nothing is painted yet
+    for width in (600, 300):
+        view.resize(width, view.height())
+        assert button.isHidden()
+        view.grab()
+        assert button.isVisible()
+        assert button.y() > view.cursorRect(view.document().find("word", view.last_position(), BACK)).y()
 
 
 def test_a_selection_holds_while_its_own_paragraph_grows(show):

@@ -9,6 +9,7 @@ from PySide6.QtWidgets import QApplication, QFileDialog, QLabel
 
 from fireside.core.chats import Chat, Message
 from fireside.core.settings import Settings
+from fireside.ui import theme
 
 
 def numbered_chat(user, count, title="Long"):
@@ -192,3 +193,31 @@ def test_the_file_dialog_starts_where_the_last_file_was(user, tmp_path, monkeypa
     monkeypatch.setattr(QFileDialog, "getOpenFileNames", lambda _, title, folder: started.append(folder) or ([], ""))
     user.launch().composer.choose_files()
     assert started == [str(tmp_path)]
+
+
+def test_a_long_code_blocks_copy_button_stays_in_sight(user):
+    code = Message("assistant", "```\n" + "line\n" * 200 + "```", id=1)
+    user.launch().window.open_chat(user.chats.store.import_chat(Chat(title="Code"), [(code, (), ())]).id)
+    user.wait(lambda: user.transcript.verticalScrollBar().value() > 2000)
+    (button,) = user.views()[0].body.viewport().children()
+    user.wait(lambda: not button.visibleRegion().isEmpty())
+    user.click(button)
+    assert QGuiApplication.clipboard().text() == "line\n" * 199 + "line"
+
+
+def test_code_in_a_question_keeps_every_character_in_a_fixed_font(user, model):
+    user.open(model).ask(typed := "Why *this*?\n```python\nx = 1\n```\nThanks")
+    body = user.views()[0].body
+    assert body.toPlainText() == typed
+    fixed = [body.document().find(word).charFormat().font().families() for word in ("Why", "x =", "Thanks")]
+    assert [each == theme.code_font(15).families() for each in fixed] == [False, True, False]
+
+
+def test_a_preset_that_replaces_unsaved_settings_can_be_undone(user, model):
+    panel = user.open(model).panel()
+    panel.system_prompt.setPlainText("An hour's work.")
+    user.click(panel.preset)
+    user.choose("Model default")
+    assert panel.system_prompt.text() == ""
+    user.click("Undo")
+    assert (panel.system_prompt.text(), user.engine.values()["seed"]) == ("An hour's work.", 1)

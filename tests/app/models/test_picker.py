@@ -6,6 +6,7 @@ import threading
 import pytest
 from PySide6.QtCore import QMimeData, QPointF, Qt, QUrl
 from PySide6.QtGui import QDropEvent
+from PySide6.QtWidgets import QPushButton
 
 from fireside.core.models import transfer
 from fireside.core.models.orders import Order
@@ -65,6 +66,16 @@ def states(picker):
 
 def order(server, name=NAME):
     return Order(name, None, FILE, len(server.repos[name].files[FILE]))
+
+
+def test_a_filter_that_finds_none_of_my_models_leads_to_the_hub_on_a_click(launch, until, server):
+    picker = launch()
+    picker.show_view(picker.mine)
+    picker.mine.field.setText(NAME)
+    assert server.seen == []
+    picker.mine.notice.findChild(QPushButton).click()
+    until(lambda: picker.discover.detail.isVisible() and picker.discover.detail.order)
+    assert picker.discover.detail.order.repository == NAME
 
 
 def test_first_run_is_silent_then_one_click_from_a_chat(launch, until, server, safetensors):

@@ -19,7 +19,9 @@ from fireside.ui.widgets import Button, Card, ElidedLabel, Label, column, litera
 
 
 class MyModelsView(QWidget):
-    def __init__(self, service: ModelService, open_file: Callable[[], object], discover: Callable[[], object]) -> None:
+    def __init__(
+        self, service: ModelService, open_file: Callable[[], object], discover: Callable[[str], object]
+    ) -> None:
         super().__init__()
         self._service, self._discover = service, discover
         self._wanted: Path | None = None  # the selected model, or one to select once a scan finds it
@@ -71,11 +73,12 @@ class MyModelsView(QWidget):
         if lines:
             self.detail.show_entry(lines[wanted or 0].value)
         elif words:
-            self.notice.say(tr("No match"), tr("None of your models has those words."))
+            further = (tr("Search Hugging Face for them"), partial(self._discover, self.field.text()))
+            self.notice.say(tr("No match"), tr("None of your models has those words."), *further)
         elif self._service.scanned:
             places = tr("LM Studio, Ollama, Jan, GPT4All, llama.cpp and the Hugging Face cache")
             advice = tr("Fireside also looked in {}. You can drop a GGUF file or a folder here.").format(places)
-            self.notice.say(tr("No models yet"), advice, tr("Find a model"), self._discover)
+            self.notice.say(tr("No models yet"), advice, tr("Find a model"), partial(self._discover, ""))
         else:
             self.notice.say("", tr("Looking for models on this computer…"))
 

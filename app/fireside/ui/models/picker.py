@@ -28,7 +28,7 @@ class ModelPicker(Card):
         self._service = service
         self._opened = False
         self.discover = DiscoverView(service, self.open_file, lambda: self.show_view(self.mine))
-        self.mine = MyModelsView(service, self.open_file, lambda: self.show_view(self.discover))
+        self.mine = MyModelsView(service, self.open_file, self.look_for)
         self.remote = RemoteView(remotes, service.modelChosen.emit)
         self.queue = QueuePanel(service)
         self._views, self.tabs = QStackedWidget(), QButtonGroup(self)
@@ -76,6 +76,14 @@ class ModelPicker(Card):
         self.tabs.button(self._views.currentIndex()).setChecked(True)
         self.setFocusProxy(view)
         view.setFocus()
+
+    def look_for(self, words: str) -> None:
+        """Go to Discover. The Hub is asked only if there are words."""
+        self.show_view(self.discover)
+        if words:
+            self.mine.field.clear()
+            self.discover.field.setText(words)
+            self.discover.search()
 
     def showEvent(self, event: QShowEvent) -> None:
         if not self._opened:

@@ -42,6 +42,10 @@ def units(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode("utf-16-le", "surrogatepass")) // 2
 
 
+def font_for(size: float, code: bool) -> QFont:
+    return theme.code_font(round(size * 0.9)) if code else theme.text_font(round(size))
+
+
 class Builder:
     def __init__(self, document: QTextDocument, supplies: SupplyService, size: int, pixel_ratio: float) -> None:
         self.document, self.size = document, size
@@ -237,9 +241,7 @@ class Builder:
     def _make_format(self, kind: str, level: int, style: int, detail: str) -> QTextCharFormat:
         colours, look = theme.colours(), QTextCharFormat()
         size = self.size * (_HEADING_SCALES[level - 1] if level else 0.82 if kind == "language" else 1)
-        font = (
-            theme.code_font(round(size * 0.9)) if kind == "code" or style & Style.CODE else theme.text_font(round(size))
-        )
+        font = font_for(size, kind == "code" or bool(style & (Style.CODE | Style.FIXED)))
         font.setWeight(QFont.Weight.DemiBold if level or style & Style.BOLD else QFont.Weight.Normal)
         font.setItalic(bool(style & Style.ITALIC))
         font.setStrikeOut(bool(style & Style.STRUCK))

@@ -20,6 +20,7 @@ from fireside.ui import dialogs, theme
 from fireside.ui.attachments import AttachmentList
 from fireside.ui.editor import Editor
 from fireside.ui.model_menu import add_models
+from fireside.ui.transcript.document import font_for
 from fireside.ui.transcript.text import TextView
 from fireside.ui.widgets import (
     Button,
@@ -168,8 +169,9 @@ class QuestionView(MessageView):
             whole = functools.partial(dialogs.show_text, self, self.tr("Your message"), message.text)
             extras.append(Button(self.tr("Show all {:,} characters").format(len(message.text)), "link", whole))
             inside.addWidget(extras[-1], alignment=Qt.AlignmentFlag.AlignLeft)
-        metrics = QFontMetrics(theme.text_font(around.size))
-        widths = [metrics.horizontalAdvance(line[:300].expandtabs(9)) + 6 for line in lines]
+        runs = [block.runs[0] for block in self.body.builder.blocks]
+        metrics = {style: QFontMetrics(font_for(around.size, bool(style))) for style in {run.style for run in runs}}
+        widths = [6, *(metrics[run.style].horizontalAdvance(run.text[:300].expandtabs(9)) + 6 for run in runs)]
         bubble.setMaximumWidth(max(widths + [extra.sizeHint().width() + 20 for extra in extras]) + 34)
         placed = row(64, spacing=0)
         placed.addStretch(0)

@@ -17,6 +17,7 @@ from PySide6.QtGui import (
     QMouseEvent,
     QPainter,
     QPaintEvent,
+    QResizeEvent,
     QTextCursor,
     QWheelEvent,
 )
@@ -119,9 +120,10 @@ class TextView(QTextEdit):
         while len(self._copy_buttons) > len(cards):
             self._copy_buttons.pop().deleteLater()
         while len(self._copy_buttons) < len(cards):
-            button = CopyButton(functools.partial(self.code, len(self._copy_buttons)), "tiny", self.tr("Copy code"))
+            button = CopyButton(functools.partial(self.code, len(self._copy_buttons)), "code", self.tr("Copy code"))
             button.setParent(self.viewport())
             button.setFixedSize(button.sizeHint() + QSize(14, 0))
+            button.hide()  # until it has a place
             self._copy_buttons.append(button)
 
     def code(self, number: int) -> str:
@@ -140,6 +142,12 @@ class TextView(QTextEdit):
     def showEvent(self, event: QEvent) -> None:
         super().showEvent(event)  # type: ignore[arg-type]
         self._fit()
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        super().resizeEvent(event)
+        if event.size().width() != event.oldSize().width():  # other text may now lie where a button stands
+            for button in self._copy_buttons:
+                button.hide()
 
     def sizeHint(self) -> QSize:
         return QSize(100, self.height())
@@ -188,7 +196,9 @@ class TextView(QTextEdit):
         painter.drawRoundedRect(card, 10, 10)
         painter.drawLine(QPointF(card.left(), divide), QPointF(card.right(), divide))
         # Placing a button when its card is painted spares the layout of cards that are out of sight.
-        button.move(self.width() - button.width() - CODE_PADDING // 3, round(middle - button.height() / 2))
+        sight = self.visibleRegion().boundingRect().top() + 4  # it stays there while a long block is read
+        y = max(middle - button.height() / 2, min(sight, card.bottom() - button.height() - 6))
+        button.move(self.width() - button.width() - CODE_PADDING // 3, round(y))
         button.show()
 
     def _paint_behind(self, painter: QPainter, index: int) -> None:

@@ -17,7 +17,7 @@ from fireside.ui.transcript.cut import CutLine
 from fireside.ui.transcript.message import OVERHANG, MessageView, QuestionView, ReplyView, RivalsView, Surroundings
 from fireside.ui.transcript.selection import Selection
 from fireside.ui.transcript.text import TextView
-from fireside.ui.widgets import Button, Label, column, row, rule, set_role
+from fireside.ui.widgets import Button, column, set_role
 
 MOST_LIVE = 60
 TOP_MARGIN = 24
