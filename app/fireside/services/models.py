@@ -175,6 +175,7 @@ class ModelService(QObject):
         self._change(lambda: self.library.forget(path))
 
     def mark_used(self, path: Path) -> None:
+        self._dismiss(path)
         self._change(lambda: self.library.mark_used(path))
 
     def delete(self, path: Path) -> None:

@@ -1,6 +1,7 @@
 """Windows that show something at length: an attachment, a raw prompt, a model's or a reply's particulars."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
 from PySide6.QtCore import Qt
@@ -92,16 +93,17 @@ def show_sent_prompt(parent: QWidget, engine: EngineService, message: Message, p
         show_prompt(parent, prompt, None, tr("Load the model that wrote this reply to see them as text."))
 
 
-def show_facts(parent: QWidget, title: str, facts: Sequence[tuple[str, str]], *more: Item) -> None:
+def show_facts(parent: QWidget, title: str, facts: Sequence[tuple[str, str]], *more: Item, columns: int = 1) -> None:
     grid = QGridLayout()
     grid.setHorizontalSpacing(24)
     grid.setVerticalSpacing(7)
-    grid.setColumnStretch(1, 1)
     for number, (name, value) in enumerate(facts):
-        shown = Label(value if len(value) <= 300 else value[:300] + "…", wrap=True)
+        across, down = divmod(number, math.ceil(len(facts) / columns))
+        shown = Label(value if len(value) <= 300 else value[:300] + "…", wrap=columns == 1)
         shown.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
-        grid.addWidget(Label(name, "muted"), number, 0, Qt.AlignmentFlag.AlignTop)
-        grid.addWidget(shown, number, 1)
+        grid.addWidget(Label(name, "muted"), down, 2 * across, Qt.AlignmentFlag.AlignTop)
+        grid.addWidget(shown, down, 2 * across + 1)
+        grid.setColumnStretch(2 * across + 1, 1)
     Sheet(parent, title, grid, *more).open()
 
 

@@ -178,4 +178,4 @@ class Menus(QObject):
             ("Up", self.tr("Recall an earlier message")),
             *((item.shortcut().toString(native), item.iconText()) for item in self._shortcuts),
         ]
-        dialogs.show_facts(self._window, self.tr("Keyboard shortcuts"), facts)
+        dialogs.show_facts(self._window, self.tr("Keyboard shortcuts"), facts, columns=2)

@@ -27,6 +27,7 @@ from fireside.ui.chat_page import ChatPage
 from fireside.ui.editor import take_files
 from fireside.ui.menus import Menus
 from fireside.ui.models.tray import DownloadTray
+from fireside.ui.tab_order import move_focus
 from fireside.ui.transcript.message import Surroundings
 from fireside.ui.widgets import row, set_tip
 
@@ -284,6 +285,9 @@ class Window(QMainWindow):
         self.sidebar.setVisible(chats)
         if self.panel:
             self.panel.setVisible(settings)
+
+    def focusNextPrevChild(self, forwards: bool) -> bool:
+        return move_focus(self, forwards) or super().focusNextPrevChild(forwards)
 
     def resizeEvent(self, event: QResizeEvent) -> None:
         self._arrange()

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from PySide6.QtCore import QPoint, Qt
+from PySide6.QtCore import QPoint, QSize, Qt
 from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QApplication, QFileDialog, QLabel
 
@@ -221,3 +221,23 @@ def test_a_preset_that_replaces_unsaved_settings_can_be_undone(user, model):
     assert panel.system_prompt.text() == ""
     user.click("Undo")
     assert (panel.system_prompt.text(), user.engine.values()["seed"]) == ("An hour's work.", 1)
+
+
+def test_tab_goes_through_the_window_in_reading_order(user):
+    user.launch().window.open_chat(numbered_chat(user, 8).id)
+    user.wait(lambda: len(user.views()) == 8)
+    user.press("Shift+Tab")
+    assert QApplication.focusWidget() is user.views()[-1].buttons["more"]
+    visited = []
+    while (focused := QApplication.focusWidget()) not in visited:
+        visited.append(focused)
+        user.press("Shift+Tab")
+    bodies = [view.body for view in user.views()]
+    assert [each for each in visited if each in bodies] == bodies[::-1]
+    assert visited[visited.index(user.composer.attach) + 1] is user.composer.editor
+    assert {user.window.sidebar.search, user.page.header.settings} <= set(visited)
+
+
+def test_the_list_of_keys_fits_a_small_screen(user):
+    user.launch().press("Ctrl+/")
+    assert user.dialog().size().boundedTo(QSize(800, 560)) == user.dialog().size()

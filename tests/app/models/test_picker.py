@@ -216,6 +216,15 @@ def test_the_queue_pauses_resumes_and_cancels(launch, until, server, library, la
     until(picker.tray.isHidden)
 
 
+def test_a_finished_download_leaves_the_tray_however_it_comes_into_use(launch, until, server):
+    picker = launch()
+    picker.service.download(order(server))
+    until(lambda: states(picker) == ["done"] and picker.tray.isVisible())
+    picker.service.mark_used(picker.service.target(order(server)))
+    until(picker.tray.isHidden)
+    assert states(picker) == []
+
+
 def test_a_download_goes_on_after_a_quit_and_a_paused_one_waits(launch, until, server, library, large_bytes):
     server.repos["own/second"] = Repo({FILE: large_bytes})
     server.bytes_per_second = 200_000
