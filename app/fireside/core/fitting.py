@@ -25,6 +25,7 @@ class Fitter:
 
     The cut is a pure function of its arguments. It is found by replaying the chat's growth: whenever the prompt would
     pass the limit, the cut jumps to free half of the room. So it stays put for many turns, and the cache holds.
+    It spares the turn before the last, which the last is usually about.
     A question that is most of the prompt, as one with a document is, stays until the reply has very little room.
     """
 
@@ -69,7 +70,8 @@ class Fitter:
             end = before[start + 1 if turn < len(starts) - 1 else -1]  # the chat as it was when this turn was asked
             if end - before[starts[first]] > room:
                 while first < turn and (kept := end - before[starts[first]]) > room / 2:
-                    if kept <= room + spare and before[starts[first] + 1] - before[starts[first]] > kept / 2:
+                    large = before[starts[first] + 1] - before[starts[first]] > kept / 2
+                    if (large and kept <= room + spare) or (first == turn - 1 and kept <= room):
                         break
                     first += 1
         return first

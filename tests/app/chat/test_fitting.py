@@ -63,6 +63,12 @@ def test_a_document_stays_for_the_questions_about_it_until_the_reply_has_little_
     assert fitting.fit(SYSTEM, messages[: 2 * turns_before + 3], begun=[1] * 700).dropped == 2 * turns_before + 2
 
 
+def test_a_long_reply_is_there_for_the_question_about_it(fitter):
+    long = [{"role": "user", "content": "Write"}, {"role": "assistant", "content": "x" * 900}]
+    messages = [*chat(8, lambda: 20), *long, {"role": "user", "content": "Shorter"}]
+    assert fitter(1600).fit(SYSTEM, messages).dropped == 16
+
+
 def test_a_turn_that_fits_alone_is_sent_and_one_that_does_not_gives_both_numbers(fitter):
     messages = [*chat(2, lambda: 20), {"role": "user", "content": "x" * 400}]
     alone = fitter(4096).fit("", messages[-1:]).prompt
