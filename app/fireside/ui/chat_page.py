@@ -52,6 +52,9 @@ class ChatPage(QWidget):
         engine.changed.connect(self._tell_about_model)
         chats.tooLarge.connect(self._tell_too_large)
         chats.undoChanged.connect(self._offer_undo)
+        chats.stillWriting.connect(self._offer_to_interrupt)
+        for signal in (chats.opened, chats.replies.busyChanged):
+            signal.connect(functools.partial(self.notices.dismiss, "busy"))
         chats.modelNeeded.connect(self._ask_for_model)
         for signal in (chats.told, files.told):
             signal.connect(lambda text: self.notices.tell("news", text, seconds=10))
@@ -103,6 +106,10 @@ class ChatPage(QWidget):
 
     def _other_model(self) -> Remedy:
         return self.tr("Choose another model"), self.modelsAsked.emit
+
+    def _offer_to_interrupt(self) -> None:
+        remedy = (self.tr("Stop it and send"), self._chats.stop_and_send)
+        self.notices.tell("busy", self.tr("The reply is still being written."), remedy)
 
     def _ask_for_model(self) -> None:
         remedy = (self.tr("Choose a model"), self.modelsAsked.emit)

@@ -113,7 +113,7 @@ class Menus(QObject):
             checked=lambda: chats.chat.pinned,
         )
         add(self.tr("&Delete this chat"), lambda: chats.delete_chat(chats.chat), enabled=self._saved)
-        add(self.tr("&Undo delete"), chats.undo, enabled=lambda: chats.can_undo)
+        add(self.tr("&Undo delete"), chats.undo, "Ctrl+Z", enabled=lambda: chats.can_undo)
 
     def _last(self, role: str) -> list[Message]:
         return [message for message in self._window.chats.tree.path() if message.role == role][-1:]
@@ -135,6 +135,8 @@ class Menus(QObject):
         menu.addSeparator()
         add(self.tr("&Earlier question"), lambda: window.page.transcript.step(-1), "Alt+Up", enabled=self._saved)
         add(self.tr("&Later question"), lambda: window.page.transcript.step(1), "Alt+Down", enabled=self._saved)
+        add(self.tr("&Start of the chat"), window.page.transcript.go_to_start, "Alt+Home", enabled=self._saved)
+        add(self.tr("En&d of the chat"), window.page.transcript.follow, "Alt+End", enabled=self._saved)
         menu.addSeparator()
         add(self.tr("&Older version"), lambda: window.chats.step_version(-1), "Ctrl+[", enabled=self._saved)
         add(self.tr("Ne&wer version"), lambda: window.chats.step_version(1), "Ctrl+]", enabled=self._saved)

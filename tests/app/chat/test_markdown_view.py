@@ -1,7 +1,7 @@
 import random
 
 import pytest
-from PySide6.QtCore import QObject, Qt
+from PySide6.QtCore import QObject, QPoint, Qt
 from PySide6.QtGui import QDesktopServices, QGuiApplication, QTextCursor, QTextDocument
 
 from fireside.core import outline
@@ -154,6 +154,17 @@ def test_no_copy_button_stands_over_other_text(qtbot, show):
         view.grab()
         assert button.isVisible()
         assert button.y() > view.cursorRect(view.document().find("word", view.last_position(), BACK)).y()
+
+
+def test_a_double_click_between_two_lines_selects_the_word_beside_it(qtbot, show):
+    view = show("alpha beta gamma\nalpha beta gamma\n\n- alpha beta")
+    cursor = view.document().find("be")
+    x, picked = view.cursorRect(cursor).x(), set()
+    for y in range(2, view.cursorRect(view.document().find("be", view.last_position(), BACK)).top() - 8):
+        view.select(0, 0)
+        qtbot.mouseDClick(view.viewport(), Qt.MouseButton.LeftButton, pos=QPoint(x, y))
+        picked.add(view.textCursor().selectedText())
+    assert picked == {"beta"}
 
 
 def test_a_selection_holds_while_its_own_paragraph_grows(show):

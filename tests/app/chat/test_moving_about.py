@@ -116,6 +116,10 @@ def test_keys_step_through_questions_and_chats(user):
         user.press(keys)
         assert on_top(user)[0] == f"Message {first - distance}."
     assert first % 2 == 0
+    user.press("Alt+Home")
+    assert on_top(user)[0] == "Message 0."
+    user.press("Alt+End")
+    assert user.views()[-1].message.text == "Message 99."
 
 
 def test_keys_step_through_versions_and_copy_the_reply(user, model):
@@ -241,3 +245,25 @@ def test_tab_goes_through_the_window_in_reading_order(user):
 def test_the_list_of_keys_fits_a_small_screen(user):
     user.launch().press("Ctrl+/")
     assert user.dialog().size().boundedTo(QSize(800, 560)) == user.dialog().size()
+
+
+def test_enter_during_a_reply_says_so_and_one_click_stops_it_and_sends(user, endless):
+    user.open(endless, max_tokens=None).send("One")
+    user.wait(lambda: user.chats.tree.path()[-1].text)
+    user.send("Two")
+    assert ("still" in user.notice("busy"), user.composer.editor.text()) == (True, "Two")
+    user.engine.set(max_tokens=3)
+    user.click("Stop it and send")
+    user.wait(lambda: len(user.chats.tree.path()) == 4)
+    assert "Two" in user.sent(user.reply())
+    assert (user.chats.tree.path()[1].state, user.page.notices.cards) == ("cancelled", {})
+
+
+def test_ctrl_z_undoes_typing_first_and_then_a_deletion(user, model):
+    chat_id = user.open(model).ask("One").chat_id
+    user.choose("Delete this chat")
+    user.write("typed")
+    user.press("Ctrl+Z")
+    assert (user.composer.editor.text(), user.chats.store.chats()) == ("", [])
+    user.press("Ctrl+Z")
+    assert user.chats.chat.id == chat_id

@@ -6,7 +6,6 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from PySide6.QtCore import QEvent, QPoint, Qt, Signal
 from PySide6.QtGui import QEnterEvent, QFontMetrics
@@ -17,10 +16,9 @@ from fireside.core.settings import Model
 from fireside.services.chats import ChatService
 from fireside.services.supplies import SupplyService
 from fireside.ui import dialogs, theme
-from fireside.ui.attachments import AttachmentList
-from fireside.ui.editor import Editor
 from fireside.ui.model_menu import add_models
 from fireside.ui.transcript.document import font_for
+from fireside.ui.transcript.editing import EditCard
 from fireside.ui.transcript.text import TextView
 from fireside.ui.widgets import (
     Button,
@@ -60,7 +58,7 @@ class MessageView(QWidget):
         super().__init__()
         self.message, self.around, self.chats = message, around, around.chats
         self.buttons: dict[str, Button] = {}
-        self.editor: Editor | None = None
+        self._editing: EditCard | None = None
         self._idle_only: list[Button] = []
         self._read_only: Sequence[QWidget] = ()  # what the editor takes the place of
         self.stack = column(spacing=6, margins=(OVERHANG, 0, OVERHANG, 0))
@@ -98,51 +96,33 @@ class MessageView(QWidget):
         return self.buttons["copy"]
 
     def edit(self) -> None:
-        if self.editor:
-            return self.editor.setFocus()
-        self.editor = editor = Editor(self.tr("Edit message"), self.around.size, lines=(2, 18))
-        edits, message, chips = self.around.edits, self.message, AttachmentList()
-        edits.setdefault(message.id, Draft(message.content() if message.record else message.text, message.attachments))
-        editor.setPlainText(edits[message.id].text)
-        editor.move_to_end()
-
-        def change(**parts: Any) -> None:
-            if message.id in edits:
-                edits[message.id] = dataclasses.replace(edits[message.id], **parts)
-                chips.show_all(edits[message.id].attachments)
-
-        editor.textChanged.connect(lambda: change(text=editor.text()))
-        chips.removed.connect(lambda: editor.setFocus())
-        chips.removed.connect(lambda kept: change(attachments=kept))
-
-        def finish(save: bool) -> None:
-            if message.id not in edits or (save and (self.chats.busy or not edits[message.id])):
-                return
-            edited, self.editor = edits.pop(message.id), None
-            frame.hide()
-            frame.deleteLater()
-            self.stack.setContentsMargins(OVERHANG, 0, OVERHANG, 0)
+        edits, message = self.around.edits, self.message
+        if self._editing is None:
+            own = Draft(message.content() if message.record else message.text, message.attachments)
+            verb = self.tr("Send") if message.role == "user" else self.tr("Save")
+            self._editing = card = EditCard(edits.setdefault(message.id, own), self.around.size, verb)
+            card.changed.connect(lambda draft: edits.update({message.id: draft}))
+            card.finished.connect(self._end_edit)
             for widget in self._read_only:
-                widget.show()
-            if save:
-                self.chats.edit(self.message, edited.text, edited.attachments)
+                widget.hide()
+            self.stack.addWidget(card)
+            self.stack.setContentsMargins(OVERHANG, 0, OVERHANG, 20)
+            card.show()
+        self._editing.setFocus()
 
-        editor.submitted.connect(lambda: finish(True))
-        editor.escaped.connect(lambda: finish(False))
-        editor.keeps_escape = True
-        save = Button(
-            self.tr("Send") if self.message.role == "user" else self.tr("Save"), "primary", lambda: finish(True)
-        )
-        controls = row(None, Button(self.tr("Cancel"), "quiet", lambda: finish(False)), save)
-        frame = Card("composer")
-        frame.setLayout(column(chips, row(8, editor, spacing=0), controls, margins=(8, 12, 10, 10)))
-        change()
+    def _end_edit(self, keep: bool) -> None:
+        edits, card = self.around.edits, self._editing
+        if card is None or (keep and (self.chats.busy or not edits[self.message.id])):
+            return
+        card.blockSignals(True)
+        edited, self._editing = edits.pop(self.message.id), None
+        card.hide()
+        card.deleteLater()
+        self.stack.setContentsMargins(OVERHANG, 0, OVERHANG, 0)
         for widget in self._read_only:
-            widget.hide()
-        self.stack.addWidget(frame)
-        frame.show()
-        self.stack.setContentsMargins(OVERHANG, 0, OVERHANG, 20)
-        editor.setFocus()
+            widget.show()
+        if keep:
+            self.chats.edit(self.message, edited.text, edited.attachments)
 
 
 class QuestionView(MessageView):

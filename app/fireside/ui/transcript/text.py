@@ -243,14 +243,34 @@ class TextView(QTextEdit):
             left, right = sorted(line.cursorToX(each)[0] for each in (max(start, line.textStart()), stop))  # type: ignore[index]
             yield QRectF(left, line.y(), right - left, line.height()).translated(origin)
 
+    def _on_a_line(self, event: QMouseEvent) -> QMouseEvent:
+        """The event, moved onto the nearest line. Between lines Qt would take a line's start, whatever the column."""
+        point = event.position()
+        cursor = self.cursorForPosition(point.toPoint())
+        edges = []
+        for block in (cursor.block().previous(), cursor.block(), cursor.block().next()):
+            if block.isValid() and not cursor.currentTable():
+                lines, top = block.layout(), self.document().documentLayout().blockBoundingRect(block).top()
+                areas = (lines.lineAt(number).rect().translated(0, top) for number in range(lines.lineCount()))
+                edges += [min(max(point.y(), area.top() + 1), area.bottom() - 1) for area in areas]
+        nearest = min(edges, key=lambda y: abs(y - point.y()), default=point.y())
+        if abs(nearest - point.y()) < self.builder.size:
+            point.setY(nearest)
+        state = (event.button(), event.buttons(), event.modifiers())
+        return QMouseEvent(event.type(), point, event.globalPosition(), *state)
+
+    def mouseDoubleClickEvent(self, event: QMouseEvent) -> None:
+        super().mouseDoubleClickEvent(self._on_a_line(event))
+        self.pressed.emit(event.globalPosition().toPoint(), False)
+
     def mousePressEvent(self, event: QMouseEvent) -> None:
-        super().mousePressEvent(event)
+        super().mousePressEvent(self._on_a_line(event))
         if event.button() == Qt.MouseButton.LeftButton:
             extending = bool(event.modifiers() & Qt.KeyboardModifier.ShiftModifier)
             self.pressed.emit(event.globalPosition().toPoint(), extending)
 
     def mouseMoveEvent(self, event: QMouseEvent) -> None:
-        super().mouseMoveEvent(event)
+        super().mouseMoveEvent(event := self._on_a_line(event))
         if event.buttons() & Qt.MouseButton.LeftButton:
             self.dragged.emit(event.globalPosition().toPoint())
             self.reached.emit(event.globalPosition().toPoint())
@@ -258,7 +278,7 @@ class TextView(QTextEdit):
         self.viewport().setCursor(Qt.CursorShape.PointingHandCursor if over_link else Qt.CursorShape.IBeamCursor)
 
     def mouseReleaseEvent(self, event: QMouseEvent) -> None:
-        super().mouseReleaseEvent(event)
+        super().mouseReleaseEvent(event := self._on_a_line(event))
         if event.button() == Qt.MouseButton.LeftButton and not (
             self.textCursor().hasSelection() or self.shared_selection
         ):

@@ -117,6 +117,9 @@ class Transcript(QScrollArea):
         message_id, offset = self._places.get(self._chats.chat.id, (0, 0))
         self._rebuild(next((n for n, message in enumerate(self._path) if message.id == message_id), None), offset)
 
+    def go_to_start(self) -> None:
+        self._rebuild(0)
+
     def follow(self) -> None:
         if self._first + len(self._rows) < len(self._path):
             self._rebuild(None)
