@@ -14,6 +14,8 @@ from mdit_py_plugins.dollarmath.index import math_inline_dollar
 LONGEST_FORMULA = 2000
 DEEPEST = 24  # levels of quotes and lists; the parser would drop what lies past its own limit, so this stays text
 _INLINE_MATHS = re.compile(rf"\\\((.{{1,{LONGEST_FORMULA}}}?)\\\)", re.DOTALL)
+# These may also be escaped brackets, or prices, so what they hold must look like maths.
+_DOUBTFUL_MATHS = re.compile(r"\\\[(.{1,300}?)\\\]|\$ ([^$\n`]{1,300}) \$(?!\d)")
 _DISPLAY_ENDS = {"$$": "$$", "\\[": "\\]"}
 _ENVIRONMENT = re.compile(
     r"\\begin(\{(?:equation|displaymath|align|aligned|gather|multline|cases|[pbvBV]?matrix)\*?\})"
@@ -41,12 +43,14 @@ def parser() -> MarkdownIt:
 
 def _dialect() -> MarkdownIt:
     # Without link definitions, no block depends on a later one, so finished blocks never change.
-    markdown = MarkdownIt("js-default", {"breaks": True, "maxNesting": DEEPEST + 4}).disable(
-        ["image", "entity", "reference"]
-    )
+    markdown = MarkdownIt("js-default", {"breaks": True, "linkify": True, "maxNesting": DEEPEST + 4})
+    markdown.disable(["image", "entity", "reference"]).core.ruler.disable(
+        "linkify"
+    )  # it would take setup.py for a site
+    markdown.normalizeLinkText = str  # type: ignore[assignment, method-assign]  # an address shows as it was written
     dollars = math_inline_dollar(allow_space=False, allow_digits=False, allow_double=True)
     markdown.inline.ruler.before("escape", "dollar_maths", dollars)
-    markdown.inline.ruler.before("escape", "bracket_maths", _bracket_maths)
+    markdown.inline.ruler.before("escape", "other_maths", _other_maths)
     markdown.block.ruler.before("fence", "display_maths", _display_maths, {"alt": ["paragraph"]})
     markdown.block.ruler.before(
         "table", "too_deep", lambda state, *rest: state.level >= DEEPEST and paragraph(state, *rest)
@@ -73,11 +77,21 @@ def _whole_table(state: StateBlock, first: int, limit: int, silent: bool) -> boo
     return found
 
 
-def _bracket_maths(state: StateInline, silent: bool) -> bool:
+def _looks_like_maths(text: str) -> bool:
+    if re.search(r"\\[A-Za-z]", text):
+        return True
+    return not re.search(r"[a-z]{3}", text) and bool(re.fullmatch(r" ?[A-Za-z] ?|.*[\^_=].*", text))
+
+
+def _other_maths(state: StateInline, silent: bool) -> bool:
     match = _INLINE_MATHS.match(state.src, state.pos, state.posMax)
+    if (doubtful := _DOUBTFUL_MATHS.match(state.src, state.pos, state.posMax)) and _looks_like_maths(
+        doubtful[1] or doubtful[2]
+    ):
+        match = doubtful
     if match:
         if not silent:
-            state.push("math_inline", "math", 0).content = match[1]
+            state.push("math_inline", "math", 0).content = match[match.lastindex or 0]
         state.pos = match.end()
     return bool(match)
 

@@ -16,6 +16,7 @@ from fireside.core.markdown import parser
 # Characters that a text document would take for structure. Each becomes one character, so that offsets hold.
 _STRUCTURAL = str.maketrans({"\r": " ", "\u2029": "\u2028", "\ufdd0": "\ufffd", "\ufdd1": "\ufffd", "\ufffc": "\ufffd"})
 _BLANKS = re.compile("[ \t]+")
+_BREAK = re.compile("(<br ?/?>)")
 _INKS = (
     (syntax.Comment.Preproc, "keyword"),
     (syntax.Comment, "muted"),
@@ -196,7 +197,7 @@ class Outline:
                     place = place._replace(marker="")
                 if opener.type in ("th_open", "td_open"):
                     cell = (row, column, columns, str(opener.attrGet("style") or "").rpartition(":")[2])
-                    self.blocks.append(place._replace(kind="cell", runs=tuple(self._runs(token)), cell=cell))
+                    self.blocks.append(place._replace(kind="cell", runs=tuple(_broken(self._runs(token))), cell=cell))
                     column += 1
                 elif not (kind == "inline" and token.map and self._in_lead(token.map[0])):
                     self._leaf(token, opener, place)
@@ -230,7 +231,7 @@ class Outline:
                 style = style | _STYLES[name] if token.nesting > 0 else style & ~_STYLES[name]
                 if name == "link":
                     address = str(token.attrGet("href") or "")
-                    self._find(")" if token.nesting < 0 and token.markup != "autolink" else "")
+                    self._find(")" if token.nesting < 0 and token.markup not in ("autolink", "linkify") else "")
             elif token.type in ("softbreak", "hardbreak"):
                 offset = self._find("\n")
                 # Markdown drops the indentation of a paragraph's lines, but models often write code without a fence.
@@ -281,6 +282,16 @@ class Outline:
                 offset += len(text)
             joined = continued and self._mid_line and not number
             self.blocks.append(place._replace(kind="code", runs=tuple(runs), joined=joined))
+
+
+def _broken(runs: Iterator[Run]) -> Iterator[Run]:
+    """A table's cell can have several lines only by <br>, and models use that."""
+    for run in runs:
+        offset, parts = run.offset, [run.text] if run.style & (Style.CODE | Style.MATHS) else _BREAK.split(run.text)
+        for number, part in enumerate(parts):
+            if part:
+                yield run._replace(text="\u2028" if number % 2 else part, offset=offset)
+            offset += len(part)
 
 
 def _cut(text: str) -> int:

@@ -19,6 +19,8 @@ PARTS = [
     "```python\n" + "".join(f'def f{n}(a):\n    """Doc."""\n    return a + {n}\n\n' for n in range(9)) + "```",
     "```\n\nbare\n\n```",
     "| a | b |\n|---|--:|\n| 1 | **2** |\n| | x |\n| 3 | 4 |",
+    "| a |\n|---|\n| one<br>two |",
+    "See https://example.org/a_b_%20 (and $ x_1 $) now",
     "> quoted\n>\n> - item",
     "---",
     "1. שלום",
@@ -80,6 +82,10 @@ def test_a_streamed_reply_looks_like_one_shown_at_once(qtbot, show, seed):
         "&amp; &lt; <b>x</b> <!-- y -->",
         "From $5 to $10",
         "[1]: a note",
+        "It is 5 $ or 6 $ each, or 7 $ - 8 $",
+        "Run $ name=1 and then $ ls",
+        "a<br>b",
+        "https://xn--e1afmkfd.org/%41",
         "if x:\n    pass",
     ],
 )
@@ -186,6 +192,20 @@ def test_an_environment_is_typeset_without_dollars_and_its_label_prints_nothing(
     bare, labelled = (show(f"\\begin{{equation}}x{label}\\end{{equation}}") for label in ("", "\\label{eq:x}"))
     assert bare.grab().toImage() == labelled.grab().toImage()
     assert show("\\begin{itemize}a\\end{itemize}").toPlainText() == "\\begin{itemize}a\\end{itemize}"
+
+
+def test_maths_with_spaces_or_brackets_within_a_line_is_typeset_and_a_citation_is_not(show):
+    view = show("So $ P_k $, $ x $ and \\[ \\boxed{42} \\] as in \\[1\\].")
+    assert view.document().toRawText() == "So \ufffc, \ufffc and \ufffc as in [1]."
+
+
+def test_a_bare_address_is_a_link_and_a_files_name_is_not(show):
+    runs = show("See https://example.org/a, or setup.py (here).").builder.blocks[0].runs
+    assert [(run.text, run.detail) for run in runs if run.detail] == [("https://example.org/a",) * 2]
+
+
+def test_a_break_in_a_cell_starts_a_line(show):
+    assert show("| a |\n|---|\n| x<br>y<br />`<br>` |").builder.blocks[-1].text == "x\u2028y\u2028<br>"
 
 
 def test_hebrew_runs_right_to_left_and_its_code_left_to_right(show):
