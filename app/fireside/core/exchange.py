@@ -5,6 +5,7 @@ import html
 import json
 import re
 import time
+import unicodedata
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -23,6 +24,12 @@ from fireside.core.store import Store
 FORMAT = 1
 LARGEST_IMPORT = 1_000_000_000  # bytes, unpacked
 _LATEST_TIME = 32_000_000_000
+_ROLES = {
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "ai", "model"), "assistant"),
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("tool", "function"), "tool"),
+}
 _PAGE = """<!doctype html>
 <meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -159,7 +166,11 @@ class Importer:
     def _from_list(self, document: Any) -> dict[str, Any]:
         entries: list[Any] = []
         for each in document["messages"]:
-            role = "system" if each["role"] == "developer" else each["role"]
+            role = _ROLES.get(unicodedata.normalize("NFKC", str(each["role"])).strip(" .:").lower())
+            if role is None:
+                raise ValueError(
+                    tr("a message has the role {!r:.40}, not user, assistant, system or tool").format(each["role"])
+                )
             if text := self._text(role, each.get("content")):
                 message = {"role": role, "text": text, "reasoning": each.get("reasoning_content") or ""}
                 entries.append({"message": message | {"id": len(entries) + 1, "parent_id": len(entries) or None}})

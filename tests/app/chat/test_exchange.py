@@ -118,3 +118,12 @@ def test_a_record_that_lacks_a_setting_imports_with_its_default(store, tmp_path)
     export_chats(store.path, [1], tmp_path / "a.json")
     settings = Importer(tmp_path / "a.json").chats[0].entries[-1].message.record.settings
     assert (settings["seed"], settings["max_tokens"]) == (7, None)
+
+
+def test_a_role_is_known_however_it_is_written_and_an_unknown_one_is_named(tmp_path):
+    path = tmp_path / "chat.json"
+    path.write_text(json.dumps([{"role": role, "content": "x"} for role in ("System", " user ", "AI", "Human:")]))
+    assert [each.message.role for each in Importer(path).chats[0].entries] == ["system", "user", "assistant", "user"]
+    path.write_text(json.dumps([{"role": "narrator", "content": "x"}, {"role": "user", "content": "x"}]))
+    with pytest.raises(DocumentError, match="the role 'narrator'"):
+        Importer(path)
