@@ -115,7 +115,9 @@ class Chat:
 
 
 def title_for(message: Message) -> str:
-    text = message.text.strip()[:400] or ", ".join(attachment.name for attachment in message.attachments)
+    """Its first line. An attachment's name leads, since "Summarise this" tells no chat from another."""
+    text, names = message.text.strip()[:400], [attachment.name for attachment in message.attachments]
+    text = f"{names[0]}: {text}" if text and names else text or ", ".join(names)
     line = " ".join(text.partition("\n")[0].split())
     shortened = textwrap.shorten(line, 60, placeholder="…")
     return shortened if len(shortened) >= min(len(line), 30) else line[:59] + "…"

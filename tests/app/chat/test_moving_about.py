@@ -171,6 +171,7 @@ def test_every_one_of_many_attachments_has_its_cost_and_can_be_removed(user, mod
 def test_an_edit_can_leave_an_attachment_out(user, model, tmp_path):
     attach(user.open(model), tmp_path, "a.txt", "b.txt")
     user.ask("One")
+    assert user.chats.chat.title == "a.txt: One"
     user.press("Ctrl+E")
     QApplication.processEvents()
     user.click(remover(user, "a.txt"))

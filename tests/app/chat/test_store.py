@@ -126,7 +126,7 @@ def test_a_newer_store_is_left_untouched(fireside_home):
     [("  Hello\nworld", "Hello"), ("word " * 30, "word " * 11 + "word…"), ("猫" * 90, "猫" * 59 + "…"), ("", "a.pdf")],
 )
 def test_titles(text, title):
-    assert title_for(Message("user", text, attachments=(Attachment("a.pdf", "x"),))) == title
+    assert title_for(Message("user", text, attachments=() if text.strip() else (Attachment("a.pdf", "x"),))) == title
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such permissions")
