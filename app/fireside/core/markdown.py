@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock, paragraph
 from markdown_it.rules_block.table import escapedSplit, getLine, table
 from markdown_it.rules_core import StateCore
-from markdown_it.rules_inline import StateInline
+from markdown_it.rules_inline import StateInline, emphasis
 from markdown_it.token import Token
 from mdit_py_plugins.dollarmath.index import math_inline_dollar
 
@@ -16,6 +16,9 @@ DEEPEST = 24  # levels of quotes and lists; the parser would drop what lies past
 _INLINE_MATHS = re.compile(rf"\\\((.{{1,{LONGEST_FORMULA}}}?)\\\)", re.DOTALL)
 # These may also be escaped brackets, or prices, so what they hold must look like maths.
 _DOUBTFUL_MATHS = re.compile(r"\\\[(.{1,300}?)\\\]|\$ ([^$\n`]{1,300}) \$(?!\d)")
+# Python's special names, and a backslash that escapes nothing that Markdown would act on, as in a pattern or a path.
+_VERBATIM = re.compile(r"__[a-z0-9_]{1,40}__|\\[\\./(){}+?^%&,;:=@'\"-]")
+_PRODUCT = re.compile(r"(?<=[A-Za-z0-9)\]])\*+[A-Za-z0-9(\[]")
 _DISPLAY_ENDS = {"$$": "$$", "\\[": "\\]"}
 _ENVIRONMENT = re.compile(
     r"\\begin(\{(?:equation|displaymath|align|aligned|gather|multline|cases|[pbvBV]?matrix)\*?\})"
@@ -51,6 +54,8 @@ def _dialect() -> MarkdownIt:
     dollars = math_inline_dollar(allow_space=False, allow_digits=False, allow_double=True)
     markdown.inline.ruler.before("escape", "dollar_maths", dollars)
     markdown.inline.ruler.before("escape", "other_maths", _other_maths)
+    markdown.inline.ruler.before("escape", "verbatim", _verbatim)
+    markdown.inline.ruler.at("emphasis", _emphasis)
     markdown.block.ruler.before("fence", "display_maths", _display_maths, {"alt": ["paragraph"]})
     markdown.block.ruler.before(
         "table", "too_deep", lambda state, *rest: state.level >= DEEPEST and paragraph(state, *rest)
@@ -74,6 +79,24 @@ def _whole_table(state: StateBlock, first: int, limit: int, silent: bool) -> boo
             if "".join(written[len(cells) :]).strip():
                 cells[-1].content = "|".join(written[len(cells) - 1 : None if written[-1] else -1]).strip()
             cells = []
+    return found
+
+
+def _verbatim(state: StateInline, silent: bool) -> bool:
+    if match := _VERBATIM.match(state.src, state.pos, state.posMax):
+        state.pending += "" if silent else match[0]
+        state.pos = match.end()
+    return bool(match)
+
+
+def _emphasis(state: StateInline, silent: bool) -> bool:
+    """A star between two operands opens nothing, or 2*4 - 1*3 would read 24 - 13."""
+    start, count = state.pos, len(state.delimiters)
+    found = emphasis.tokenize(state, silent)
+    if found and (product := _PRODUCT.match(state.src, start)):
+        for delimiter in state.delimiters[count:]:
+            delimiter.open = False
+            delimiter.close &= not (state.src[start - 1] + product[0][-1]).isdigit()
     return found
 
 

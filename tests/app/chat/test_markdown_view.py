@@ -85,12 +85,21 @@ def test_a_streamed_reply_looks_like_one_shown_at_once(qtbot, show, seed):
         "It is 5 $ or 6 $ each, or 7 $ - 8 $",
         "Run $ name=1 and then $ ls",
         "a<br>b",
+        "2*4 - 1*3 = a*b*c = (x)*(y)*(z) = 2**3 + x**2",
+        "Define __init__ and __post_init__",
+        r"Match ^\d+\.\d+\?\/ in \\server\share",
         "https://xn--e1afmkfd.org/%41",
         "if x:\n    pass",
     ],
 )
 def test_every_character_shows(show, text):
     assert show(text).toPlainText() == text
+
+
+def test_emphasis_and_its_escapes_still_work(show):
+    runs = show(r"**N**ational *2*4 = 8* __very much__ 这是**重点**啊 \*a\_b").builder.blocks[0].runs
+    assert [run.text for run in runs if run.style] == ["N", "2*4 = 8", "very much", "重点"]
+    assert runs[-1].text.endswith("*a_b")
 
 
 def test_text_nested_past_the_limit_still_shows(show):
