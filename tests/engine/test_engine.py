@@ -8,7 +8,19 @@ import numpy as np
 import pytest
 
 from engine_helpers import GREEDY, cold, drain, random_tokens, reply, request
-from fireside_engine import Engine, EngineError, Failure, ModelError, Piece, Reading, Request, Sampling, benchmark
+from fireside_engine import (
+    Engine,
+    EngineError,
+    Failure,
+    ModelError,
+    Piece,
+    Reading,
+    Reply,
+    Request,
+    Sampling,
+    benchmark,
+)
+from fireside_engine.runtime import scheduler
 from tiny import VOCABULARY, write_model
 
 
@@ -81,6 +93,29 @@ def test_a_request_that_waits_for_another_to_read_its_prompt_shows_the_progress(
             events += engine.step()
     done = [event.done for event in events if isinstance(event, Reading) and event.request_id == follower]
     assert done == [*range(0, 161, 32), 161]
+
+
+@pytest.mark.parametrize("slow", [True, False])
+def test_a_short_request_shares_the_time_with_a_long_prompt_where_that_is_slow(path, monkeypatch, slow):
+    with Engine(write_model(path, context=4096), context_size=4096) as engine:
+        clock, backend = [0.0], engine._scheduler.backend
+        forward, cost = backend.forward, 0.004 if slow else 0.00001
+        monkeypatch.setattr(scheduler, "monotonic", lambda: clock[0])
+
+        def timed(spans):
+            clock[0] += cost * sum(len(span.tokens) for span in spans)
+            return forward(spans)
+
+        monkeypatch.setattr(backend, "forward", timed)
+        prompts = random_tokens(4000), random_tokens(20)[::-1]
+        long, events = engine.submit(request(prompts[0], 5, GREEDY)), engine.step()
+        short = engine.submit(request(prompts[1], 300, GREEDY))
+        while engine.busy:
+            events += engine.step()
+        replies = {event.request_id: event.tokens for event in events if isinstance(event, Reply)}
+        assert list(replies) == ([short, long] if slow else [long, short])
+        assert replies[short] == cold(engine, prompts[1], 300, GREEDY).tokens
+        assert replies[long] == cold(engine, prompts[0], 5, GREEDY).tokens
 
 
 def test_old_prefixes_make_room_and_requests_wait_for_memory(path):

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Lock, RLock
+from time import monotonic
 from typing import Protocol
 
 import numpy as np
@@ -20,6 +21,8 @@ from fireside_engine.runtime.pages import MAX_SEQUENCES, WINDOW_CHUNK, units_nee
 INTERRUPTED = "The request was lost when an exception interrupted the engine."
 SNAPSHOT_INTERVAL = 1024  # tokens of a prompt
 SHARED_CHUNK = 128  # the most tokens of prompts in a step that replies are waiting for
+LONG_PROMPT = 1024  # unread tokens
+SLOW_STEP = 0.1  # seconds; after such a step of a long prompt, the others have as long to themselves
 
 
 class Client(Protocol):
@@ -64,6 +67,7 @@ class Scheduler:
         self._speculate = speculate
         self._working = Lock()
         self._lock = RLock()  # makes a cancel and the start of a step happen in one order or the other
+        self._owed = 0.0  # seconds for which long prompts stand back
         self._reading: list[Sequence] = []  # those whose prompt the running step reads
 
     @property
@@ -141,8 +145,10 @@ class Scheduler:
         with self._lock:
             self._reading = [sequence for sequence, _ in batch if sequence.reading]
             self.backend.interrupt(any(sequence.cancelled for sequence in self._reading))
+        began, long = monotonic(), any(sequence.unread > LONG_PROMPT for sequence in self._reading)
         logits = self.backend.forward([span for _, span in batch])
-        self._reading = []
+        self._reading, took = [], monotonic() - began
+        self._owed = took * (took > SLOW_STEP) if long else self._owed - took
         if logits is None:
             if self._state.slot_size:  # half a step has spoilt the recurrent state
                 for sequence, _ in reversed(batch):
@@ -197,7 +203,8 @@ class Scheduler:
         batch: list[tuple[Sequence, Span]] = []
         writers = sum(not sequence.reading for sequence in self.running)
         room = writers + min(max(self.batch_size - writers, 1), SHARED_CHUNK) if writers else self.batch_size
-        for sequence in sorted(self.running, key=lambda each: each.reading):
+        brief = [sequence for sequence in self.running if sequence.unread <= LONG_PROMPT]
+        for sequence in sorted(brief if brief and self._owed > 0 else self.running, key=lambda each: each.reading):
             memory = sequence.memory
             assert memory
             count = min(sequence.unread, room, WINDOW_CHUNK if self._windowed else room)
