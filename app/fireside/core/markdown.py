@@ -7,19 +7,21 @@ from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock, paragraph
 from markdown_it.rules_block.table import escapedSplit, getLine, table
 from markdown_it.rules_core import StateCore
-from markdown_it.rules_inline import StateInline, emphasis
+from markdown_it.rules_inline import StateInline, emphasis, linkify
 from markdown_it.token import Token
 from mdit_py_plugins.dollarmath.index import math_inline_dollar
 
-LONGEST_FORMULA = 2000
+LONGEST_FORMULA, MOST_FORMULA_LINES = 2000, 60
 DEEPEST = 24  # levels of quotes and lists; the parser would drop what lies past its own limit, so this stays text
 _INLINE_MATHS = re.compile(rf"\\\((.{{1,{LONGEST_FORMULA}}}?)\\\)", re.DOTALL)
 # These may also be escaped brackets, or prices, so what they hold must look like maths.
-_DOUBTFUL_MATHS = re.compile(r"\\\[(.{1,300}?)\\\]|\$ ([^$\n`]{1,300}) \$(?!\d)")
+_DOUBTFUL_MATHS = re.compile(r"(?<!\w)\\\[(?!\^)(.{1,300}?)\\\]|(?<!\d)(?<!\d )\$ ([^$\n`]{1,300}) \$(?!\d)")
 # Python's special names, and a backslash that escapes nothing that Markdown would act on, as in a pattern or a path.
 _VERBATIM = re.compile(r"__[a-z0-9_]{1,40}__|\\[\\./(){}+?^%&,;:=@'\"-]")
 _PRODUCT = re.compile(r"(?<=[A-Za-z0-9)\]])\*+[A-Za-z0-9(\[]")
+_BARE_LINK = re.compile(r"://(?:(?!\*\*|~~)[^\s`\u3000-\u303f\uff00-\uffef]){1,2000}")
 _DISPLAY_ENDS = {"$$": "$$", "\\[": "\\]"}
+_OPENING = re.compile(r"^[ \t]*(\$\$|\\\[|\\begin\{)", re.MULTILINE)
 _ENVIRONMENT = re.compile(
     r"\\begin(\{(?:equation|displaymath|align|aligned|gather|multline|cases|[pbvBV]?matrix)\*?\})"
 )
@@ -55,6 +57,7 @@ def _dialect() -> MarkdownIt:
     markdown.inline.ruler.before("escape", "dollar_maths", dollars)
     markdown.inline.ruler.before("escape", "other_maths", _other_maths)
     markdown.inline.ruler.before("escape", "verbatim", _verbatim)
+    markdown.inline.ruler.at("linkify", _bare_link)
     markdown.inline.ruler.at("emphasis", _emphasis)
     markdown.block.ruler.before("fence", "display_maths", _display_maths, {"alt": ["paragraph"]})
     markdown.block.ruler.before(
@@ -96,12 +99,22 @@ def _emphasis(state: StateInline, silent: bool) -> bool:
     if found and (product := _PRODUCT.match(state.src, start)):
         for delimiter in state.delimiters[count:]:
             delimiter.open = False
-            delimiter.close &= not (state.src[start - 1] + product[0][-1]).isdigit()
+            delimiter.close &= delimiter.length > 1 and not (state.src[start - 1] + product[0][-1]).isdigit()
+    return found
+
+
+def _bare_link(state: StateInline, silent: bool) -> bool:
+    """The library would run on through closing markup, and through Chinese and Japanese, which have no spaces."""
+    if not (match := _BARE_LINK.match(whole := state.src, state.pos, state.posMax)):
+        return False
+    limit, state.src, state.posMax = state.posMax, whole[: match.end()], match.end()
+    found = linkify(state, silent)
+    state.src, state.posMax = whole, limit
     return found
 
 
 def _looks_like_maths(text: str) -> bool:
-    if re.search(r"\\[A-Za-z]", text):
+    if re.search(r"\\[A-Za-z]{2}", text):
         return True
     return not re.search(r"[a-z]{3}", text) and bool(re.fullmatch(r" ?[A-Za-z] ?|.*[\^_=].*", text))
 
@@ -119,12 +132,18 @@ def _other_maths(state: StateInline, silent: bool) -> bool:
     return bool(match)
 
 
+def may_become_maths(text: str, start: int, end: int) -> bool:
+    """Whether the paragraph at this place opens a formula that more text could close."""
+    rest = text[opened.start() :] if (opened := _OPENING.search(text, start, end)) else "\n\n"
+    return rest.count("\n") < MOST_FORMULA_LINES and not re.search(r"\n[ \t]*\n", rest)
+
+
 def _display_maths(state: StateBlock, first: int, limit: int, silent: bool) -> bool:
     """Between $$ or brackets, which are left out of the formula, or an environment, whose ends are part of it."""
     start = state.bMarks[first] + state.tShift[first]
     environment = _ENVIRONMENT.match(state.src, start)
     closing = f"\\end{environment[1]}" if environment else _DISPLAY_ENDS.get(state.src[start : start + 2])
-    for line in range(first, min(limit, first + 60)) if closing else ():
+    for line in range(first, min(limit, first + MOST_FORMULA_LINES)) if closing else ():
         body = state.src[start + 2 : state.eMarks[line]].rstrip()
         if state.isEmpty(line) or not closing or closing in body[: -len(closing)]:
             break

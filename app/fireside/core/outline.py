@@ -11,7 +11,7 @@ from markdown_it.token import Token
 from pygments import token as syntax
 from pygments.lexer import Lexer
 
-from fireside.core.markdown import parser
+from fireside.core.markdown import may_become_maths, parser
 
 # Characters that a text document would take for structure. Each becomes one character, so that offsets hold.
 _STRUCTURAL = str.maketrans({"\r": " ", "\u2029": "\u2028", "\ufdd0": "\ufffd", "\ufdd1": "\ufffd", "\ufffc": "\ufffd"})
@@ -130,7 +130,7 @@ class Outline:
         self._text = self._lead + source[start:end].translate(_STRUCTURAL)
         self._shift, self._mid_line = start - len(self._lead), source[start - 1 : start] not in ("", "\n")
         self._lines = list(itertools.accumulate((len(line) + 1 for line in self._text.split("\n")), initial=0))
-        self._cursor, self.waiting = 0, False
+        self._cursor, self.waiting, self._in_maths = 0, False, False
         self._restart: tuple[int, int, str] | None = None
         del self.blocks[self._frozen_blocks :]
         self._walk(tokens := parser().parse(self._text))
@@ -164,7 +164,7 @@ class Outline:
 
     def _may_restart(self, line: int, fence: str = "") -> None:
         # What a line belongs to is settled once it and the next are whole (the next may make it a table's head).
-        if line + 3 < len(self._lines) and self._lines[line] >= len(self._lead):
+        if line + 3 < len(self._lines) and self._lines[line] >= len(self._lead) and not self._in_maths:
             self._restart = (len(self.blocks), self._lines[line] + self._shift, fence)
 
     def _walk(self, tokens: Sequence[Token]) -> None:
@@ -207,6 +207,7 @@ class Outline:
         if opener.type == "heading_open":
             self.blocks.append(place._replace(kind="heading", level=int(opener.tag[1]), runs=tuple(self._runs(token))))
         elif token.type == "inline":
+            self._in_maths |= may_become_maths(self._text, *(self._lines[line] for line in token.map or (0, 0)))
             self.blocks.append(place._replace(runs=tuple(self._runs(token))))
         elif token.type == "math_block":
             self.blocks.append(place._replace(kind="maths", runs=(self._formula(token.content, True),)))

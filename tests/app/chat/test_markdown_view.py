@@ -21,6 +21,7 @@ PARTS = [
     "| a | b |\n|---|--:|\n| 1 | **2** |\n| | x |\n| 3 | 4 |",
     "| a |\n|---|\n| one<br>two |",
     "See https://example.org/a_b_%20 (and $ x_1 $) now",
+    "\\begin{align*}\na &= 1\n+ b\n+ c\n+ d\n+ e\n\\end{align*}",
     "> quoted\n>\n> - item",
     "---",
     "1. שלום",
@@ -85,6 +86,7 @@ def test_a_streamed_reply_looks_like_one_shown_at_once(qtbot, show, seed):
         "It is 5 $ or 6 $ each, or 7 $ - 8 $",
         "Run $ name=1 and then $ ls",
         "a<br>b",
+        "10 $ = 9 €, 20 $ = 18 €",
         "2*4 - 1*3 = a*b*c = (x)*(y)*(z) = 2**3 + x**2",
         "Define __init__ and __post_init__",
         r"Match ^\d+\.\d+\?\/ in \\server\share",
@@ -97,8 +99,8 @@ def test_every_character_shows(show, text):
 
 
 def test_emphasis_and_its_escapes_still_work(show):
-    runs = show(r"**N**ational *2*4 = 8* __very much__ 这是**重点**啊 \*a\_b").builder.blocks[0].runs
-    assert [run.text for run in runs if run.style] == ["N", "2*4 = 8", "very much", "重点"]
+    runs = show(r"**N**ational *2*4 = 8* **O(n*m)** __very much__ 这是**重点**啊 \*a\_b").builder.blocks[0].runs
+    assert [run.text for run in runs if run.style] == ["N", "2*4 = 8", "O(n*m)", "very much", "重点"]
     assert runs[-1].text.endswith("*a_b")
 
 
@@ -204,12 +206,13 @@ def test_an_environment_is_typeset_without_dollars_and_its_label_prints_nothing(
 
 
 def test_maths_with_spaces_or_brackets_within_a_line_is_typeset_and_a_citation_is_not(show):
-    view = show("So $ P_k $, $ x $ and \\[ \\boxed{42} \\] as in \\[1\\].")
-    assert view.document().toRawText() == "So \ufffc, \ufffc and \ufffc as in [1]."
+    view = show("So $ P_k $, $ x $ and \\[ \\boxed{42} \\] as in \\[1\\], a\\[i\\], \\[(\\d+)\\].")
+    assert view.document().toRawText() == "So \ufffc, \ufffc and \ufffc as in [1], a[i], [(\\d+)]."
 
 
-def test_a_bare_address_is_a_link_and_a_files_name_is_not(show):
-    runs = show("See https://example.org/a, or setup.py (here).").builder.blocks[0].runs
+@pytest.mark.parametrize("text", ["See {}, or setup.py (here).", "**{}**: go", "见{}，然后", "({})"])
+def test_a_bare_address_is_a_link_and_a_files_name_is_not(show, text):
+    runs = show(text.format("https://example.org/a")).builder.blocks[0].runs
     assert [(run.text, run.detail) for run in runs if run.detail] == [("https://example.org/a",) * 2]
 
 
