@@ -86,7 +86,9 @@ def _docx(path: Path) -> tuple[str, str]:
     try:
         with zipfile.ZipFile(path) as archive:
             _limit(sum(member.file_size for member in archive.infolist()), LARGEST_FILE, "bytes")
-        text = read_body(docx.Document(str(path)))
+        text, numbered = read_body(docx.Document(str(path)))
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
         raise DocumentError(tr("it is locked with a password, damaged, or not a Word document")) from error
+    if not numbered:
+        return text, tr("Word, without list numbers, headers, footnotes and comments")
     return text, tr("Word, without headers, footnotes and comments")

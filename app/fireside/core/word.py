@@ -1,7 +1,7 @@
 """The text of a Word document's body, with the numbers that Word would print before its clauses and list items."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _W = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
@@ -11,12 +11,15 @@ _ROMAN = tuple(
 _LEVELS = 9
 
 
-def read_body(document: Any) -> str:
-    """`document` is python-docx's."""
-    return "\n".join(_lines(document.element.body, _Numbering(document)))
+def read_body(document: Any) -> tuple[str, bool]:
+    """The text of python-docx's document, and whether its lists could be numbered."""
+    try:
+        return "\n".join(_lines(document.element.body, _Numbering(document).label)), True
+    except (ValueError, AttributeError):
+        return "\n".join(_lines(document.element.body, lambda paragraph: "")), False
 
 
-def _lines(element: Any, numbering: "_Numbering") -> Iterator[str]:
+def _lines(element: Any, label: Callable[[Any], str]) -> Iterator[str]:
     """Walks the XML, because the library's own paragraphs leave out tracked insertions and content controls."""
     for child in element:
         if child.tag == _W + "p":
@@ -25,11 +28,11 @@ def _lines(element: Any, numbering: "_Numbering") -> Iterator[str]:
             if text or not child.xpath(
                 "w:pPr/w:rPr/w:del | w:pPr/w:rPr/w:moveFrom"
             ):  # a tracked deletion has no number
-                yield numbering.label(child) + text
+                yield label(child) + text
         elif child.tag == _W + "tr":
-            yield "\t".join(" ".join(_lines(cell, numbering)) for cell in child.xpath("w:tc | w:sdt"))
+            yield "\t".join(" ".join(_lines(cell, label)) for cell in child.xpath("w:tc | w:sdt"))
         else:
-            yield from _lines(child, numbering)
+            yield from _lines(child, label)
 
 
 def _value(element: Any, *path: str) -> str | None:
@@ -38,7 +41,8 @@ def _value(element: Any, *path: str) -> str | None:
 
 
 def _by(attribute: str, parent: Any, tag: str) -> dict[str | None, Any]:
-    return {} if parent is None else {each.get(_W + attribute): each for each in parent.iterfind(_W + tag)}
+    found = () if parent is None else parent.iterfind(f"{_W}{tag}[@{_W}{attribute}]")
+    return {each.get(_W + attribute): each for each in found}
 
 
 class _Numbering:

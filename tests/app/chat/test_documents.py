@@ -101,6 +101,14 @@ def test_a_word_documents_clauses_keep_their_numbers(tmp_path):
     assert labels == ["1.", "1.a", "(I)", "(II)", "(III)", "(IV)", "", "2.", "2.a", "5.", "6.", "", "1.", "-", "2."]
 
 
+def test_a_word_document_with_unsound_lists_is_read_and_says_that_their_numbers_are_missing(tmp_path):
+    document = docx.Document(write_lists(tmp_path / "a.docx", [(100, 0)]))
+    document.part.numbering_part.element.xpath(".//w:start")[0].set(docx.oxml.ns.qn("w:val"), "undefined")
+    document.save(tmp_path / "a.docx")
+    attachment = read_document(tmp_path / "a.docx")
+    assert (attachment.text, "without list numbers" in attachment.origin) == ("x", True)
+
+
 @pytest.mark.skipif(not shutil.which("soffice"), reason="LibreOffice is not installed")
 def test_word_numbers_equal_libreoffices(tmp_path):
     paths = []
