@@ -64,7 +64,7 @@ class Setting:
 
 # fmt: off
 SETTINGS: Mapping[str, Setting] = MappingProxyType({setting.key: setting for setting in (
-    Setting("system_prompt", "System prompt", "Prompt", str, "", "Instructions for this chat and for new ones"),
+    Setting("system_prompt", "System prompt", "Prompt", str, "", "Instructions that come before the chat"),
     Setting("device", "Device", "Model", str, "auto", "What runs the model; auto takes the fastest that works",
             choices=("auto", "cpu", "cuda", "mps", "xpu"), reload=True),
     Setting("context_size", "Context size", "Model", int, None, "How many tokens of a chat the model sees",
@@ -137,7 +137,7 @@ class Settings:
     def __init__(self) -> None:
         self.path = home() / "settings.json"
         self.problem: str | None = None
-        self.chat_prompt: str | None = None  # the open chat's own system prompt, until the user sets another
+        self.chat_prompt: str | None = None  # the open chat's own system prompt; None in one that has not begun
         self._writable = True
         self._global: dict[str, Any] = {}
         self._models: dict[str, dict[str, Any]] = {}
@@ -197,9 +197,9 @@ class Settings:
         """Change a value in memory: for the model, if the setting is per model or the model is kept separate."""
         setting = SETTINGS[key]
         value = setting.check(value)
-        if key == "system_prompt":
-            self.chat_prompt = None
-        if model and setting.group != "Window" and (setting.per_model or self.is_separate(model)):
+        if key == "system_prompt" and self.chat_prompt is not None:
+            self.chat_prompt = value
+        elif model and setting.group != "Window" and (setting.per_model or self.is_separate(model)):
             self._models.setdefault(_key(model), {})[key] = value
         elif setting.per_model:
             raise ValueError(tr("{} belongs to a model, and none is chosen.").format(setting.label))

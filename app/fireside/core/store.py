@@ -46,6 +46,7 @@ CREATE VIRTUAL TABLE search USING fts5 (text, content='', prefix='1 2', tokenize
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
+_PROMPT_KEY = "system prompt of "  # and a chat's id, in the table of state
 _FIELDS = "role, text, reasoning, attachments, state, error, record, id, chat_id, parent_id, created, chosen, rival"
 # Scripts without spaces between words: Thai and Lao, Myanmar, Khmer, kana, Han, Hangul.
 _UNSPACED = re.compile(
@@ -128,6 +129,12 @@ class Store:
     def recall(self, key: str) -> Any:
         row = self._database.execute("SELECT value FROM state WHERE key = ?", (key,)).fetchone()
         return json.loads(row[0]) if row else None
+
+    def system_prompt(self, chat_id: int) -> str | None:
+        return self.recall(f"{_PROMPT_KEY}{chat_id}")
+
+    def set_system_prompt(self, chat_id: int, prompt: str) -> None:
+        self.remember(f"{_PROMPT_KEY}{chat_id}", prompt)
 
     def chats(self) -> list[Chat]:
         """Pinned chats first, then the most recently used."""
@@ -302,6 +309,7 @@ class Store:
         with database:
             database.executemany("DELETE FROM chats WHERE id = ?", chats)
             database.executemany("DELETE FROM drafts WHERE chat_id = ?", chats)
+            database.executemany(f"DELETE FROM state WHERE key = '{_PROMPT_KEY}' || ?", chats)
         if self.recall("unmerged"):
             # The index keeps a removed row's words until its segments are merged.
             pages, merging = -100, True

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from PySide6.QtCore import QObject, Qt, Signal
+from PySide6.QtCore import QObject, Signal
 
 from fireside.core.chats import NEW_CHAT, Attachment, Chat, Draft, Message, Tree, title_for
 from fireside.core.settings import Model
@@ -35,7 +35,6 @@ class ChatService(QObject):
     undoChanged = Signal(str)  # what can be undone; empty if nothing
     told = Signal(str)
     modelNeeded = Signal()
-    stillWriting = Signal()  # so the draft was not sent
     saveFailed = Signal(object)  # the sqlite3.Error that keeps a draft or a reply in memory for now
 
     def __init__(self, store: Store, engine: EngineService, parent: QObject) -> None:
@@ -48,14 +47,11 @@ class ChatService(QObject):
         self._undo: list[tuple[str, Callable[[], None]]] = []
         self._unsaved_drafts: dict[int, Draft] = {}  # by chat id
         self._drafts_refused = False
-        self._prompts: dict[int, str] = {}  # the system prompt with which each chat was left
-        self._sending_to: int | None = None  # the chat whose draft goes once its reply has stopped
         self._purging: Iterator[None] | None = None
         self._draft_saver = timer(self, self._save_drafts, DRAFT_SAVE_MS)
         self._undo_expiry = timer(self, self._purge, UNDO_MS)
         self._purge_stepper = timer(self, self._purge_step, 10)
         self.replies.changed.connect(self._reply_changed)
-        self.replies.busyChanged.connect(self._send_if_due, Qt.ConnectionType.QueuedConnection)
         self.replies.saveFailed.connect(self.saveFailed)
         self._purge()
 
@@ -69,11 +65,8 @@ class ChatService(QObject):
         self._save_drafts()
         chat = self.store.chat(chat_id) or Chat()
         draft = self._draft_of(chat.id)
-        if self.chat.id:
-            self._prompts[self.chat.id] = self.engine.values()["system_prompt"]
         self._read_tree(chat)
         self.draft = draft
-        self.engine.use_chat_prompt(self._prompts.get(chat.id, self.tree.system_prompt()))
         self.store.remember("chat", self.chat.id)
         self.opened.emit()
         self.draftReplaced.emit()
@@ -133,19 +126,7 @@ class ChatService(QObject):
             self.modelNeeded.emit()
         return self.engine.chosen is not None and not self.busy
 
-    def stop_and_send(self) -> None:
-        self._sending_to = self.chat.id
-        self.replies.stop([message.id for message in self.replies.messages(self.chat.id)])
-
-    def _send_if_due(self) -> None:
-        if self._sending_to and not self.replies.any_in(self._sending_to):
-            chat_id, self._sending_to = self._sending_to, None
-            if chat_id == self.chat.id:
-                self.send()
-
     def send(self) -> None:
-        if self.draft and self.busy:
-            return self.stillWriting.emit()
         if not self.draft or not self._can_reply():
             return
         draft, owner, path = self.draft, self.chat.id, self.tree.path()
@@ -399,11 +380,9 @@ class ChatService(QObject):
         self._unsaved_drafts = {NEW_CHAT: self.draft}
         self._purge()
         self.open()
-        self._prompts.clear()
         self.listChanged.emit()
 
     def shutdown(self) -> None:
-        self._sending_to = None
         self.replies.shutdown()
         self._save_drafts()
         for waiting in (self._draft_saver, self._undo_expiry, self._purge_stepper):

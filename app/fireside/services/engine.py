@@ -117,11 +117,6 @@ class EngineService(QObject):
             self.settings.set(key, value, self.chosen)
         self.settings_edited()
 
-    def use_chat_prompt(self, prompt: str | None) -> None:
-        before, self.settings.chat_prompt = self.values(), prompt
-        if self.values() != before:
-            self.settingsChanged.emit()
-
     def settings_edited(self) -> None:
         self._settled.start()
         self.settingsChanged.emit()

@@ -46,13 +46,13 @@ class ChatPage(QWidget):
         for signal in (chats.opened, chats.pathChanged):
             signal.connect(self._show_middle)
             signal.connect(functools.partial(self.notices.dismiss, "file"))
+            signal.connect(functools.partial(self.notices.dismiss, "preset"))  # it would undo into another chat
         for signal in (chats.pathChanged, chats.draftEdited, chats.draftReplaced):  # its numbers no longer hold
             signal.connect(functools.partial(self.notices.dismiss, "size"))
-        chats.opened.connect(functools.partial(self.notices.dismiss, "preset"))  # it would undo into another chat
         engine.changed.connect(self._tell_about_model)
         chats.tooLarge.connect(self._tell_too_large)
         chats.undoChanged.connect(self._offer_undo)
-        chats.stillWriting.connect(self._offer_to_interrupt)
+        self.composer.heldBack.connect(self._offer_to_interrupt)
         for signal in (chats.opened, chats.replies.busyChanged):
             signal.connect(functools.partial(self.notices.dismiss, "busy"))
         chats.modelNeeded.connect(self._ask_for_model)
@@ -108,7 +108,7 @@ class ChatPage(QWidget):
         return self.tr("Choose another model"), self.modelsAsked.emit
 
     def _offer_to_interrupt(self) -> None:
-        remedy = (self.tr("Stop it and send"), self._chats.stop_and_send)
+        remedy = (self.tr("Stop it and send"), self.composer.stop_and_send)
         self.notices.tell("busy", self.tr("The reply is still being written."), remedy)
 
     def _ask_for_model(self) -> None:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QFileDialog, QMenu
 
 from fireside.core.chats import Attachment
@@ -28,10 +29,13 @@ from fireside.ui.widgets import (
 
 
 class Composer(Card):
+    heldBack = Signal()  # Enter was pressed while a reply is being written
+
     def __init__(self, chats: ChatService, meter: MeterService, files: FileService) -> None:
         super().__init__("composer")
         self._chats, self._meter, self._files, self._engine = chats, meter, files, chats.engine
         self._recalled: tuple[int, str] | None = None  # how far back, and the text as it was recalled
+        self._due: int | None = None  # the chat whose draft goes once its reply has stopped
         self.editor = Editor(self.tr("Message"), 15, lines=(1, 10))
         self.chips = AttachmentList()
         self.attach = Button(self.tr("Attach"), "quiet", self.choose_files, "plus")
@@ -49,14 +53,27 @@ class Composer(Card):
         self.editor.submitted.connect(self._submit)
         self.editor.recalled.connect(self._recall)
         self.chips.removed.connect(self._keep_attachments)
+        chats.replies.busyChanged.connect(self._send_if_due, Qt.ConnectionType.QueuedConnection)
         chats.draftReplaced.connect(self._show_draft)
         for signal in (chats.replies.busyChanged, chats.opened, meter.changed, files.readingChanged):
             signal.connect(self._refresh)
         self._show_draft()
 
     def _submit(self) -> None:
-        if not self._files.reading:
+        if self._chats.busy and self._chats.draft:
+            self.heldBack.emit()
+        elif not self._files.reading:
             self._chats.send()
+
+    def stop_and_send(self) -> None:
+        self._due = self._chats.chat.id
+        self._chats.replies.stop([message.id for message in self._chats.replies.messages(self._due)])
+
+    def _send_if_due(self) -> None:
+        if self._due and not self._chats.replies.any_in(self._due):
+            due, self._due = self._due, None
+            if due == self._chats.chat.id and self.window().isVisible():
+                self._submit()
 
     def _typed(self) -> None:
         if (text := self.editor.text()) != self._chats.draft.text:

@@ -66,7 +66,8 @@ class Editor(QPlainTextEdit):
             if event.key() == Qt.Key.Key_Escape and self.keeps_escape:
                 event.accept()
                 return True
-            if event.matches(QKeySequence.StandardKey.Undo) and not self.document().isUndoAvailable():
+            typed_in = self.document().isUndoAvailable() or self.document().isRedoAvailable()
+            if event.matches(QKeySequence.StandardKey.Undo) and not typed_in:
                 event.ignore()  # the window may have something to undo
                 return True
         return super().event(event)

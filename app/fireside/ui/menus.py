@@ -129,17 +129,25 @@ class Menus(QObject):
             self._window.page.notices.tell("news", self.tr("The reply is on the clipboard."), seconds=2)
 
     def _go_menu(self, menu: QMenu) -> None:
-        window, add = self._window, functools.partial(self._add, menu)
-        add(self.tr("&Previous chat"), lambda: window.sidebar.step(-1), "Ctrl+PgUp")
-        add(self.tr("&Next chat"), lambda: window.sidebar.step(1), "Ctrl+PgDown")
+        window = self._window
+
+        def add(text: str, action: Callable[[], object], keys: str) -> None:
+            def in_sight() -> None:
+                window.show_chat()
+                action()
+
+            self._add(menu, text, in_sight, keys, enabled=self._saved)
+
+        self._add(menu, self.tr("&Previous chat"), lambda: window.sidebar.step(-1), "Ctrl+PgUp")
+        self._add(menu, self.tr("&Next chat"), lambda: window.sidebar.step(1), "Ctrl+PgDown")
         menu.addSeparator()
-        add(self.tr("&Earlier question"), lambda: window.page.transcript.step(-1), "Alt+Up", enabled=self._saved)
-        add(self.tr("&Later question"), lambda: window.page.transcript.step(1), "Alt+Down", enabled=self._saved)
-        add(self.tr("&Start of the chat"), window.page.transcript.go_to_start, "Alt+Home", enabled=self._saved)
-        add(self.tr("En&d of the chat"), window.page.transcript.follow, "Alt+End", enabled=self._saved)
+        add(self.tr("&Earlier question"), lambda: window.page.transcript.step(-1), "Alt+Up")
+        add(self.tr("&Later question"), lambda: window.page.transcript.step(1), "Alt+Down")
+        add(self.tr("&Start of the chat"), window.page.transcript.go_to_start, "Alt+Home")
+        add(self.tr("En&d of the chat"), window.page.transcript.follow, "Alt+End")
         menu.addSeparator()
-        add(self.tr("&Older version"), lambda: window.chats.step_version(-1), "Ctrl+[", enabled=self._saved)
-        add(self.tr("Ne&wer version"), lambda: window.chats.step_version(1), "Ctrl+]", enabled=self._saved)
+        add(self.tr("&Older version"), lambda: window.chats.step_version(-1), "Ctrl+[")
+        add(self.tr("Ne&wer version"), lambda: window.chats.step_version(1), "Ctrl+]")
 
     def _view_menu(self, menu: QMenu) -> None:
         window, engine, add = self._window, self._window.engine, functools.partial(self._add, menu)

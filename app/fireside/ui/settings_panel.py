@@ -11,7 +11,7 @@ from PySide6.QtWidgets import QCheckBox, QMenu, QScrollArea, QWidget
 from fireside.core.language import tr
 from fireside.core.models import figures
 from fireside.core.settings import MODEL_SETTINGS, PRESET_KEYS, SETTINGS, sampling
-from fireside.services.engine import EngineService
+from fireside.services.chats import ChatService
 from fireside.services.serving import ServingService
 from fireside.ui import dialogs, theme
 from fireside.ui.computer_controls import DeviceControl, ServerControl
@@ -56,9 +56,10 @@ def stretch_cost(size: int, trained: int) -> str:
 class SettingsPanel(Card):
     replaced = Signal(str, object)  # a preset took the place of values that none holds: the news, and how to undo it
 
-    def __init__(self, engine: EngineService, serving: ServingService) -> None:
+    def __init__(self, chats: ChatService, serving: ServingService) -> None:
         super().__init__("side")
-        self._engine, self._settings = engine, engine.settings
+        self._chats, self._engine, self._settings = chats, (engine := chats.engine), chats.engine.settings
+        self.prompt_scope = Label("", "small")
         self._wanted_context: int | None = None  # beyond the trained one, until the user says how to stretch
         self.numbers: dict[str, NumberControl] = {}
         self.switches: dict[str, QCheckBox] = {}
@@ -92,7 +93,11 @@ class SettingsPanel(Card):
         )
         self.advanced.hide()
         body = column(
-            Label(tr("System prompt"), "section"), -6, self.system_prompt, spacing=13, margins=(20, 10, 10, 16)
+            row(Label(tr("System prompt"), "section"), None, self.prompt_scope),
+            -6,
+            self.system_prompt,
+            spacing=13,
+            margins=(20, 10, 10, 16),
         )
         for group in ("Model", "Sampling", "Penalties"):
             body.addLayout(column(12, Label(tr(group), "section"), spacing=0))
@@ -196,6 +201,10 @@ class SettingsPanel(Card):
         if self.system_prompt.text() != values["system_prompt"]:
             with QSignalBlocker(self.system_prompt):  # showing a chat's own prompt is no change of the setting
                 self.system_prompt.setPlainText(values["system_prompt"])
+        brought = [message.role for message in self._chats.tree.children(None)][:1] == ["system"]  # by an import
+        scope = tr("For new chats") if self._settings.chat_prompt is None else tr("For this chat")
+        self.prompt_scope.setText(tr("This chat's first message") if brought else scope)
+        self.system_prompt.setVisible(not brought)
         self.numbers["context_size"].setEnabled(info is not None)
         self._explain_context(context)
         self.stretch.setVisible(bool(info and context and context > info.trained_context))
@@ -236,9 +245,15 @@ class SettingsPanel(Card):
         saved = any(settings.matches_preset(each, model) for each in (None, *settings.presets()))
         settings.apply_preset(name, model)
         engine.settings_edited()
+
+        def undo() -> None:
+            for key, value in before.items():
+                settings.set(key, value, model)
+            engine.settings_edited()
+
         if not saved:
             said = tr("“{}” replaced your own settings.").format(name or tr("Model default"))
-            self.replaced.emit(said, functools.partial(engine.set, **before))
+            self.replaced.emit(said, undo)
 
     def _show_presets(self) -> None:
         settings, path, menu = self._settings, self._engine.chosen, QMenu(self)

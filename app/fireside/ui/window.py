@@ -20,6 +20,7 @@ from fireside.services.engine import EngineService
 from fireside.services.files import FileService
 from fireside.services.meter import MeterService
 from fireside.services.models import ModelService
+from fireside.services.prompts import PromptService
 from fireside.services.serving import ServingService
 from fireside.services.supplies import SupplyService
 from fireside.ui import dialogs, settings_panel, sidebar, theme
@@ -51,6 +52,7 @@ class Window(QMainWindow):
         self.chats = ChatService(store, self.engine, self)
         self.meter, self.files = MeterService(self.chats, self), FileService(self.chats, self)
         self.supplies, self.models = SupplyService(self), ModelService(self)
+        self.prompts = PromptService(self.chats, self)
         self.serving = ServingService(self.engine, self)
         values = settings.values()
         theme.apply_theme(values["theme"])
@@ -277,7 +279,7 @@ class Window(QMainWindow):
         if chats and settings and self.width() < sidebar.WIDTH + NARROWEST_CHAT + settings_panel.WIDTH:
             chats, settings = self._chats_first, not self._chats_first
         if settings and self.panel is None:
-            self.panel = settings_panel.SettingsPanel(self.engine, self.serving)
+            self.panel = settings_panel.SettingsPanel(self.chats, self.serving)
             self.panel.replaced.connect(
                 lambda said, undo: self.page.notices.tell("preset", said, (self.tr("Undo"), undo), seconds=20)
             )

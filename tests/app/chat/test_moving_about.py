@@ -7,7 +7,7 @@ from PySide6.QtCore import QPoint, QSize, Qt
 from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QApplication, QFileDialog, QLabel
 
-from fireside.core.chats import Chat, Message
+from fireside.core.chats import Chat, Message, Record
 from fireside.core.settings import Settings
 from fireside.ui import theme
 
@@ -54,29 +54,44 @@ def test_when_the_focused_control_goes_the_message_box_takes_the_keys(user, mode
     assert user.composer.editor.hasFocus()
 
 
-def test_a_chat_keeps_its_system_prompt_and_a_new_one_takes_the_last_that_was_set(user, model):
-    box = user.open(model).panel().system_prompt
+def test_each_chat_keeps_its_system_prompt_and_only_a_new_one_sets_the_default(user, model):
+    panel = user.open(model).panel()
     bare = user.ask("One").chat_id
     user.press("Ctrl+N")
-    box.setPlainText("Be an editor.")
+    panel.system_prompt.setPlainText("Be an editor.")
+    assert panel.prompt_scope.text() == "For new chats"
     edited = user.ask("Two").chat_id
+    assert panel.prompt_scope.text() == "For this chat"
+    user.window.open_chat(bare)
+    assert "editor" not in user.sent(user.ask("Three"))
+    panel.system_prompt.setPlainText("Be a poet.")
+    user.window.open_chat(edited)
+    user.click(panel.preset)
+    user.choose("Model default")
     user.quit()
 
-    box = user.launch().loaded().panel().system_prompt
-    user.window.open_chat(bare)
-    assert (box.text(), user.panel().preset.text()) == ("", "Preset: Custom")
-    assert "editor" not in user.sent(user.ask("Three"))
-    user.press("Ctrl+N")
-    assert box.text() == "Be an editor."
-    user.window.open_chat(bare)
-    box.setPlainText("Be a poet.")
-    user.window.open_chat(edited)
-    assert "Be an editor." in user.sent(user.ask("Four"))
-    user.window.open_chat(bare)
-    assert "Be a poet." in user.sent(user.ask("Five"))
-    user.window.open_chat(edited)
+    box = user.launch(model, max_tokens=3).loaded().panel().system_prompt
+    for chat_id, prompt in ((edited, ""), (0, "Be an editor."), (bare, "Be a poet.")):
+        user.window.open_chat(chat_id)
+        assert box.text() == prompt
+    assert "Be a poet." in user.sent(user.ask("Four"))
+    assert Settings().values()["system_prompt"] == "Be an editor."
+
+
+def test_a_deleted_chats_system_prompt_is_erased(user, model, fireside_home):
+    user.open(model).ask("One")
+    user.panel().system_prompt.setPlainText("Secretive")
+    user.ask("Two")
+    user.choose("Delete this chat")
     user.quit()
-    assert Settings().values()["system_prompt"] == "Be a poet."
+    assert not [path for path in fireside_home.iterdir() if path.is_file() and b"Secretive" in path.read_bytes()]
+
+
+def test_a_chat_without_a_stored_prompt_has_that_of_its_last_reply(user):
+    record = Record(settings={"system_prompt": "Recorded."})
+    chat = user.launch().chats.store.import_chat(Chat(), [(Message("assistant", "Hi", record=record, id=1), (), ())])
+    user.window.open_chat(chat.id)
+    assert user.panel().system_prompt.text() == "Recorded."
 
 
 def test_a_reply_that_waits_for_the_model_has_its_own_chats_system_prompt(user, model):
@@ -120,6 +135,10 @@ def test_keys_step_through_questions_and_chats(user):
     assert on_top(user)[0] == "Message 0."
     user.press("Alt+End")
     assert user.views()[-1].message.text == "Message 99."
+    user.press("Alt+Up")
+    for _ in range(3):
+        user.press("Alt+Down")
+    assert user.transcript._following
 
 
 def test_keys_step_through_versions_and_copy_the_reply(user, model):
@@ -260,11 +279,13 @@ def test_enter_during_a_reply_says_so_and_one_click_stops_it_and_sends(user, end
     assert (user.chats.tree.path()[1].state, user.page.notices.cards) == ("cancelled", {})
 
 
-def test_ctrl_z_undoes_typing_first_and_then_a_deletion(user, model):
+def test_ctrl_z_undoes_typing_or_else_a_deletion(user, model):
     chat_id = user.open(model).ask("One").chat_id
     user.choose("Delete this chat")
     user.write("typed")
-    user.press("Ctrl+Z")
-    assert (user.composer.editor.text(), user.chats.store.chats()) == ("", [])
+    for _ in range(2):  # once too often does no harm
+        user.press("Ctrl+Z")
+        assert (user.composer.editor.text(), user.chats.store.chats()) == ("", [])
+    user.composer.editor.clear()
     user.press("Ctrl+Z")
     assert user.chats.chat.id == chat_id

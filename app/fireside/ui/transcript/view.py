@@ -281,7 +281,8 @@ class Transcript(QScrollArea):
         at = next((n for n in indices if self._path[n].role == "user"), None)
         if at is not None:
             self._rebuild(at)
-        elif direction > 0:
+        bar, all_there = self.verticalScrollBar(), self._first + len(self._rows) == len(self._path)
+        if direction > 0 and (at is None or (all_there and bar.value() == bar.maximum())):
             self.follow()
 
     def edit(self, message: Message) -> None:
