@@ -40,7 +40,7 @@ def show_about(parent: QWidget) -> None:
     facts = [
         (tr("Version"), metadata.version("fireside")),
         (tr("Licence"), "MIT"),
-        (tr("Built with"), tr("Qt {} and PySide6, under the LGPL version 3").format(qVersion())),
+        (tr("Built with"), tr("Qt {} and PySide6, under the LGPL 3").format(qVersion())),
         (tr("Your data"), str(home())),
     ]
     buttons = [Button(tr("Open data folder"), "", lambda: _open(home()))]

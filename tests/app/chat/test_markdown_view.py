@@ -220,6 +220,15 @@ def test_a_break_in_a_cell_starts_a_line(show):
     assert show("| a |\n|---|\n| x<br>y<br />`<br>` |").builder.blocks[-1].text == "x\u2028y\u2028<br>"
 
 
+def test_inline_code_has_its_whole_background_in_either_direction(show):
+    widths = []
+    for text in ("See `some_code` here", "שלום `some_code` עולם"):
+        view = show(text)
+        cursor = view.document().find("some_code")
+        widths += [area.width() for area in view._areas(cursor.selectionStart(), cursor.selectionEnd())]
+    assert widths[0] > 60 and widths == pytest.approx([widths[0]] * 2, abs=5)
+
+
 def test_hebrew_runs_right_to_left_and_its_code_left_to_right(show):
     view = show("שלום עולם\n\n```\nשלום = 1\n```")
     prose, code = view.document().firstBlock(), view.document().lastBlock()

@@ -74,8 +74,9 @@ def test_a_filter_that_finds_none_of_my_models_leads_to_the_hub_on_a_click(launc
     picker.mine.field.setText(NAME)
     assert server.seen == []
     picker.mine.notice.findChild(QPushButton).click()
-    until(lambda: picker.discover.detail.isVisible() and picker.discover.detail.order)
-    assert picker.discover.detail.order.repository == NAME
+    detail = picker.discover.detail
+    until(lambda: detail.verdict.headline.text().startswith("Runs") and "for tests" in detail.card.toPlainText())
+    assert (detail.isVisible(), detail.order.repository) == (True, NAME)
 
 
 def test_first_run_is_silent_then_one_click_from_a_chat(launch, until, server, safetensors):
@@ -223,6 +224,20 @@ def test_a_finished_download_leaves_the_tray_however_it_comes_into_use(launch, u
     picker.service.mark_used(picker.service.target(order(server)))
     until(picker.tray.isHidden)
     assert states(picker) == []
+
+
+def test_in_the_smallest_window_nothing_is_cut_off_and_the_question_to_delete_shows(launch, until, pull):
+    path = pull()
+    picker = launch()
+    picker.setFixedSize(548, 530)
+    picker.show_view(picker.discover)
+    starters = picker.discover.starters
+    until(lambda: starters.own.isVisible() and starters.width() <= 548)
+    assert starters.widget().minimumSizeHint().width() <= starters.viewport().width()
+    picker.show_view(picker.mine)
+    picker.mine.select(path)
+    picker.mine.detail.delete.click()
+    until(lambda: not picker.mine.detail.confirm.visibleRegion().isEmpty())
 
 
 def test_a_download_goes_on_after_a_quit_and_a_paused_one_waits(launch, until, server, library, large_bytes):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from PySide6.QtCore import Qt, QUrl
+from PySide6.QtCore import Qt, QTimer, QUrl
 from PySide6.QtGui import QDesktopServices, QShowEvent
 from PySide6.QtWidgets import QFileDialog, QGridLayout, QLineEdit, QMenu, QStackedWidget, QWidget
 
@@ -192,6 +192,7 @@ class EntryView(Page):
         self.question.setVisible(asking)
         if asking:
             self.keep.setFocus()
+            QTimer.singleShot(50, self, lambda: self.ensureWidgetVisible(self.question))  # once it is laid out
         self._buttons.setVisible(not asking)
 
     def _delete(self) -> None:

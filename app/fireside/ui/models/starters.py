@@ -39,7 +39,7 @@ class StartersView(Page):
             "These suit this computer, which has {} of memory free. "
             "Once downloaded, a model works offline, and your chats never leave the computer."
         ).format(figures.size(memory))
-        self._service, self.own = service, Button(clicked=show_own)
+        self._service, self.own = service, Button(tr("Use my own"), "", show_own)
         others = row(
             self.own, Button(tr("Browse all models"), "", browse), Button(tr("Open a GGUF file…"), "", open_file), None
         )
@@ -47,13 +47,11 @@ class StartersView(Page):
         self.fill(column(heading, holding(self._grid), others, None, spacing=20, margins=(0, 28, 0, 0)), PICKER_WIDTH)
         self._across = 0
         self._arrange(1)
-        service.libraryChanged.connect(self._count)
-        self._count()
+        service.libraryChanged.connect(self._offer_own)
+        self._offer_own()
 
-    def _count(self) -> None:
-        count = sum(bool(entry.info) for entry in self._service.entries())
-        self.own.setText(tr("Use one of your {} models").format(count) if count > 1 else tr("Use the model you have"))
-        self.own.setVisible(bool(count))
+    def _offer_own(self) -> None:
+        self.own.setVisible(any(entry.info for entry in self._service.entries()))
 
     def _arrange(self, across: int) -> None:
         if across != self._across:
@@ -64,7 +62,8 @@ class StartersView(Page):
                 self._grid.setColumnStretch(index, index < across)
 
     def resizeEvent(self, event: QResizeEvent) -> None:
-        room = (self.width() - 36) // (CARD_WIDTH + 12)
+        least = max([CARD_WIDTH, *(card.minimumSizeHint().width() for card in self.cards)])
+        room = (self.width() - 46) // (least + 12)  # less the margins and a scroll bar, plus one gap
         self._arrange(len(self.cards) if room >= len(self.cards) else 2 if room >= 2 else 1)
         super().resizeEvent(event)
 

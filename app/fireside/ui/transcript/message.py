@@ -294,7 +294,7 @@ class ReplyView(MessageView):
             self.note = Label(said, role, wrap=True)
             self.stack.addWidget(self.note)
         self.figures = ElidedLabel("", "small")
-        controls = [self._copy_button()]
+        controls = [self._copy_button()] if message.text else []
         if not message.rival:
             controls.append(self.button("edit", self.tr("Edit"), self.edit))
             controls.append(self.button("retry", self.tr("Retry"), lambda: chats.retry(self.message)))

@@ -240,8 +240,11 @@ class TextView(QTextEdit):
             if line.textStart() >= end:
                 break
             stop = min(end, line.textStart() + line.textLength())
-            left, right = sorted(line.cursorToX(each)[0] for each in (max(start, line.textStart()), stop))  # type: ignore[index]
-            yield QRectF(left, line.y(), right - left, line.height()).translated(origin)
+            first = max(start, line.textStart())
+            # A cursor's place would do, but for where the direction of writing changes.
+            if glyphs := [run.boundingRect() for run in line.glyphRuns(first, stop - first)]:
+                left, right = min(each.left() for each in glyphs), max(each.right() for each in glyphs)
+                yield QRectF(left, line.y(), right - left, line.height()).translated(origin)
 
     def _on_a_line(self, event: QMouseEvent) -> QMouseEvent:
         """The event, moved onto the nearest line. Between lines Qt would take a line's start, whatever the column."""
