@@ -289,3 +289,19 @@ def test_ctrl_z_undoes_typing_or_else_a_deletion(user, model):
     user.composer.editor.clear()
     user.press("Ctrl+Z")
     assert user.chats.chat.id == chat_id
+
+
+def test_a_growing_reply_is_laid_out_before_it_is_drawn(user, endless):
+    user.open(endless, max_tokens=None).send("Go")
+    gaps = set()
+
+    def measure(message):
+        view = user.views()[-1]
+        if message.state == "streaming" and view.body.isVisible():
+            gaps.add(view.status.mapTo(view, QPoint()).y() - view.body.geometry().bottom())
+
+    user.wait(lambda: user.views()[-1].body.height() > 100)
+    user.chats.messageChanged.connect(measure)
+    user.wait(lambda: user.views()[-1].body.height() > 3000)
+    user.wait(lambda: gaps)
+    assert min(gaps) >= 0

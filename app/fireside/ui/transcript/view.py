@@ -203,6 +203,9 @@ class Transcript(QScrollArea):
 
     def _settle(self) -> None:
         self._show_cut()
+        self._lay_out()
+
+    def _lay_out(self) -> None:
         self._adjusting = True
         for _ in range(4):  # a text's height follows its width, and each level of layout takes a round
             QCoreApplication.sendPostedEvents(None, QEvent.Type.LayoutRequest)
@@ -311,7 +314,10 @@ class Transcript(QScrollArea):
     def _show_message(self, message: Message) -> None:
         for view in self.views():
             if view.message.id == message.id and isinstance(view, ReplyView):
+                height = view.body.height()
                 view.show_message(message)
+                if view.body.height() != height:  # or for a frame its last line would lie over what is below
+                    self._lay_out()
 
     def _show_busy(self) -> None:
         busy = self._chats.busy
