@@ -64,6 +64,8 @@ class Header(QWidget):
             details = self.tr("Remote · {}").format(engine.remote.host)
         elif engine.model and info:
             details = f"{info.quantisation} · {figures.size(info.file_bytes)} · {engine.model.device.upper()}"
+            if engine.arguments.get("rope_scaling"):  # which makes every reply somewhat worse
+                details = self.tr("{} · stretched").format(details)
         else:
             states = {"loading": engine.progress[0], "failed": self.tr("Could not be loaded")}
             details = states.get(engine.state, self.tr("Not loaded") if engine.path else "")

@@ -93,9 +93,11 @@ def test_more_than_the_trained_context_waits_for_a_choice_and_tells_the_cost(use
         user.click(name)
         settings = user.ask("Hello").record.settings
         assert (settings["context_size"], settings["rope_scaling"]) == (2 * trained, kind)
+        assert user.page.header.details.text().endswith("stretched")
     user.enter("context_size", "512")
     assert user.ask("Hello").record.settings["rope_scaling"] is None
     assert panel.stretch.isHidden()
+    assert "stretched" not in user.page.header.details.text()
 
 
 def test_special_tokens_show_on_request_and_stay_out_of_the_next_prompt(user, scripted):
