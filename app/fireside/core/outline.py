@@ -170,11 +170,14 @@ class Outline:
     def _walk(self, tokens: Sequence[Token]) -> None:
         place = Block("text")
         quotes = row = column = columns = 0
+        adopted = False  # models leave a numbered item's bullets unindented
         for index, token in enumerate(tokens):
             kind = token.type
+            if token.level == 0 and (kind == "bullet_list_close" if adopted else self._under_number(tokens, index)):
+                adopted, place = not adopted, place._replace(indent=place.indent + token.nesting)
             if token.map and token.nesting >= 0:
                 self._cursor = max(self._cursor, self._lines[token.map[0]])
-                if token.level == 0 or (kind == "list_item_open" and token.level == 1):
+                if not adopted and (token.level == 0 or (kind == "list_item_open" and token.level == 1)):
                     self._may_restart(token.map[0])
             if kind in ("list_item_open", "list_item_close"):
                 if place.marker:  # an item with nothing of its own
@@ -202,6 +205,13 @@ class Outline:
                 elif not (kind == "inline" and token.map and self._in_lead(token.map[0])):
                     self._leaf(token, opener, place)
                 place = place._replace(marker="")
+
+    def _under_number(self, tokens: Sequence[Token], index: int) -> bool:
+        """Whether bullets open here, on the line after a numbered item."""
+        token = tokens[index]
+        if not (token.map and token.type == "bullet_list_open" and tokens[index - 1].type == "ordered_list_close"):
+            return False
+        return index > 0 and not self._text[self._lines[token.map[0] - 1] : self._lines[token.map[0]]].isspace()
 
     def _leaf(self, token: Token, opener: Token, place: Block) -> None:
         if opener.type == "heading_open":

@@ -17,6 +17,7 @@ PARTS = [
     "- one\n- two\n  - nested `x`\n\n  more\n- three",
     "1. first\n\n2. second\n   ```python\n   x = 1\n\n   y = 2\n   ```\n10. tenth",
     "```python\n" + "".join(f'def f{n}(a):\n    """Doc."""\n    return a + {n}\n\n' for n in range(9)) + "```",
+    "1. One:\n- a\n- b\n- c\n- d\n- e\n\n2. Two:\n- f",
     "```\n\nbare\n\n```",
     "| a | b |\n|---|--:|\n| 1 | **2** |\n| | x |\n| 3 | 4 |",
     "| a |\n|---|\n| one<br>two |",
@@ -102,6 +103,11 @@ def test_emphasis_and_its_escapes_still_work(show):
     runs = show(r"**N**ational *2*4 = 8* **O(n*m)** __very much__ 这是**重点**啊 \*a\_b").builder.blocks[0].runs
     assert [run.text for run in runs if run.style] == ["N", "2*4 = 8", "O(n*m)", "very much", "重点"]
     assert runs[-1].text.endswith("*a_b")
+
+
+def test_bullets_right_under_a_numbered_item_are_indented_below_it(show):
+    blocks = show("- a\n\n1. One\n- b\n  - c\n\n2. Two\n\n- d\n\nEnd").builder.blocks
+    assert [block.indent for block in blocks] == [1, 1, 2, 3, 1, 1, 0]
 
 
 def test_text_nested_past_the_limit_still_shows(show):
