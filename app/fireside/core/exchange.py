@@ -1,12 +1,15 @@
 """Chats out as Markdown, HTML and JSON, and in from Fireside's JSON, ChatGPT's export and OpenAI-style lists."""
 
+import contextlib
 import dataclasses
 import html
 import json
+import operator
 import re
 import time
 import unicodedata
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -59,12 +62,12 @@ class Packed:
 
     chat: Chat
     entries: Sequence[Entry]
+    system_prompt: str | None = None
 
 
 def export_chats(database: Path, chat_ids: Sequence[int], target: Path) -> None:
     """The target's ending picks the format. JSON holds every branch; the others, the one on screen."""
-    store = Store(database, recover=False)
-    try:
+    with contextlib.closing(Store(database, recover=False)) as store:
         chats = [(chat, store.tree(chat.id)) for chat in map(store.chat, chat_ids) if chat]
         if target.suffix.lower() == ".json":
             packed = [_pack(store, chat, tree) for chat, tree in chats]
@@ -74,13 +77,12 @@ def export_chats(database: Path, chat_ids: Sequence[int], target: Path) -> None:
             text = _PAGE.format(title=html.escape(chats[0][0].title if len(chats) == 1 else tr("Chats")), body=body)
         else:
             text = "\n\n".join(part for chat, tree in chats for part in _markdown(chat, tree))
-    finally:
-        store.close()
     write_atomically(target, text + "\n")
 
 
 def _pack(store: Store, chat: Chat, tree: Tree) -> Packed:
-    return Packed(chat, [Entry(each, store.tokens(each.id), store.prompt(each.id)) for each in tree.messages.values()])
+    entries = [Entry(each, store.tokens(each.id), store.prompt(each.id)) for each in tree.messages.values()]
+    return Packed(chat, entries, store.system_prompt(chat.id))
 
 
 def _speaker(message: Message) -> str:
@@ -143,6 +145,16 @@ class Importer:
         except (ValueError, OSError, zipfile.BadZipFile, RuntimeError, DocumentError) as error:
             raise DocumentError(_refusal(path, getattr(error, "strerror", None) or str(error))) from error
 
+    def skip_known(self, database: Path) -> int:
+        """Leave out the chats that would add nothing to the store, as most of a backup would, and count them."""
+        with contextlib.closing(Store(database, recover=False)) as store:
+            begun = defaultdict(list)
+            for chat in store.chats():
+                begun[chat.created].append(chat.id)
+            found = self.chats
+            self.chats = [each for each in found if not any(_holds(store, n, each) for n in begun[each.chat.created])]
+        return len(found) - len(self.chats)
+
     def _chats(self, document: Any) -> Iterator[Any]:
         if isinstance(document, list) and document and isinstance(document[0], dict) and "role" in document[0]:
             yield self._from_list({"messages": document})
@@ -202,6 +214,13 @@ class Importer:
         return {"chat": chat, "entries": entries}
 
 
+def _holds(store: Store, chat_id: int, packed: Packed) -> bool:
+    said = operator.attrgetter("created", "role", "text", "reasoning", "attachments")
+    stored = set(map(said, store.tree(chat_id).messages.values()))
+    same_prompt = packed.system_prompt in (None, store.system_prompt(chat_id))
+    return same_prompt and all(said(entry.message) in stored for entry in packed.entries)
+
+
 def _refusal(path: Path, reason: str) -> str:
     return tr("{} cannot be imported: {}.").format(path.name, reason.rstrip("."))
 
@@ -252,4 +271,5 @@ def _checked(packed: Packed) -> Packed:
     asked = next(
         (entry.message for entry in entries if entry.message.role == "user"), Message("user", tr("Imported chat"))
     )
-    return Packed(dataclasses.replace(packed.chat, title=packed.chat.title or title_for(asked)), entries)
+    chat = dataclasses.replace(packed.chat, title=packed.chat.title or title_for(asked))
+    return Packed(chat, entries, packed.system_prompt)

@@ -315,12 +315,14 @@ class Window(QMainWindow):
         kinds = {
             "Markdown (*.md)": "md",
             "HTML (*.html)": "html",
-            self.tr("JSON, with every branch") + " (*.json)": "json",
+            self.tr("JSON, which imports back whole") + " (*.json)": "json",
         }
         dialog = QFileDialog(self, self.tr("Export"), str(folder / f"Fireside {name or 'chats'}"), ";;".join(kinds))
         dialog.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
         dialog.setAcceptMode(QFileDialog.AcceptMode.AcceptSave)
-        dialog.setDefaultSuffix("md")
+        first = list(kinds)[0 if chat_id else -1]  # all chats are most likely a backup
+        dialog.selectNameFilter(first)
+        dialog.setDefaultSuffix(kinds[first])
         dialog.filterSelected.connect(lambda kind: dialog.setDefaultSuffix(kinds[kind]))
         dialog.fileSelected.connect(lambda target: self.files.export([chat.id for chat in chats], Path(target)))
         dialog.open()

@@ -3,6 +3,7 @@ import json
 import zipfile
 
 import pytest
+from PySide6.QtWidgets import QLineEdit
 
 from fireside.core.chats import Attachment, Chat, Message, Record, Token, Tree
 from fireside.core.documents import DocumentError
@@ -127,3 +128,27 @@ def test_a_role_is_known_however_it_is_written_and_an_unknown_one_is_named(tmp_p
     path.write_text(json.dumps([{"role": "narrator", "content": "x"}, {"role": "user", "content": "x"}]))
     with pytest.raises(DocumentError, match="the role 'narrator'"):
         Importer(path)
+
+
+def test_a_backup_is_json_and_brings_back_only_what_is_missing(user, model, tmp_path):
+    def restore(outcome):
+        user.window.files.import_file(tmp_path / "backup.json")
+        user.wait(lambda: outcome in user.notice("news"))
+        return sorted(chat.title for chat in user.chats.store.chats())
+
+    user.open(model).ask("Kept")
+    user.press("Ctrl+N")
+    user.ask("Lost")
+    user.panel().system_prompt.setPlainText("No reply has had this.")
+    user.choose("Export all chats")
+    user.dialog().findChild(QLineEdit, "fileNameEdit").setText(str(tmp_path / "backup"))
+    user.dialog().accept()
+    user.wait((tmp_path / "backup.json").exists)
+    assert restore("Nothing was imported") == ["Kept", "Lost"]
+    user.choose("Delete this chat")
+    assert restore("Imported 1 chat. Chats that you have already: 1.") == ["Kept", "Lost"]
+    assert user.panel().system_prompt.toPlainText() == "No reply has had this."
+    user.ask("More")
+    assert restore("Nothing was imported") == ["Kept", "Lost"]
+    user.chats.delete_message(user.chats.tree.path()[1])
+    assert restore("Imported 1 chat") == ["Kept", "Lost", "Lost"]

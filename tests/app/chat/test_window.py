@@ -338,8 +338,9 @@ def test_an_exported_chat_imports_back_and_replays(user, model, tmp_path):
     dialog.findChild(QLineEdit).setText(str(tmp_path / "chat.json"))
     dialog.accept()
     assert "chat.json" in user.notice("news")
+    user.choose("Delete this chat")
     user.window.files.import_file(tmp_path / "chat.json")
-    user.wait(lambda: user.chats.chat.id != reply.chat_id)
+    user.wait(lambda: user.chats.chat.id > reply.chat_id)
     user.click("More")
     user.choose("Replay exactly")
     assert user.reply().text == reply.text
