@@ -163,6 +163,7 @@ def scripted(tmp_path, model):
         )
         settings = Settings()
         settings.set("context_size", context, path)
+        settings.set("stop_loops", False, path)
         settings.save()
         return path
 

@@ -99,6 +99,7 @@ SETTINGS: Mapping[str, Setting] = MappingProxyType({setting.key: setting for set
     Setting("port", "Port", "Window", int, 8080, "Where the server listens", 1, 65535),
     Setting("resume_space", "Disk cache", "Window", float, 4.0,
             "Space for what was read of long chats, so that they resume at once; 0 is off", 0, 10_000),
+    Setting("stop_loops", "Stop replies that loop", "Window", bool, True, "Stop a reply that only repeats itself"),
     Setting("theme", "Theme", "Window", str, "system", "The window's colours", choices=("system", "light", "dark")),
     Setting("text_size", "Text size", "Window", int, 15, "The size of chat text, in pixels", 10, 32),
     Setting("show_doubt", "Tint unsure words", "Window", bool, False, "Tint words that the model was unsure of"),

@@ -9,6 +9,16 @@ from fireside.core.chats import Message, Record, State, Token
 from fireside_engine import Choice, Piece, Reply, Tokenizer
 
 ALTERNATIVES = 5
+LOOP_CHARACTERS, LOOP_ROUNDS, LONGEST_ROUND = 2000, 6, 2000
+
+
+def in_a_loop(text: str) -> bool:
+    """Whether the text ends in one passage, over and over, with nothing else between."""
+    probe = text[-LOOP_CHARACTERS // 4 :]
+    earlier = text.rfind(probe, -len(probe) - LONGEST_ROUND, -1)
+    period = len(text) - len(probe) - earlier
+    span = max(LOOP_CHARACTERS, LOOP_ROUNDS * period)
+    return earlier >= 0 and len(text) >= span and text[-span:-period] == text[period - span :]
 
 
 class Word(NamedTuple):

@@ -14,7 +14,7 @@ from fireside.core import settings, worker
 from fireside.core.chats import REMOTE, Message, State
 from fireside.core.remote.endpoints import RemoteModel
 from fireside.core.store import Store
-from fireside.core.writing import ALTERNATIVES, Opening, RemoteCut, RemoteEnd, RemotePiece, Writing
+from fireside.core.writing import ALTERNATIVES, Opening, RemoteCut, RemoteEnd, RemotePiece, Writing, in_a_loop
 from fireside.services.engine import EngineService, Report
 from fireside.services.timing import start_unless_running, timer
 from fireside_engine import Cancelled, ContextOverflow, Failure, Piece, Reading, Reply
@@ -217,7 +217,17 @@ class ReplyService(QObject):
                 self._fail(job, report.error)
         for job in touched & self._running.keys():
             start_unless_running(self._saver)
+            self._stop_if_looping(job)
             self.changed.emit(self._running[job].writing.message())
+
+    def _stop_if_looping(self, job: int) -> None:
+        """Left alone, it would fill the context and push the chat out. A replay goes on, as does a continued loop."""
+        order, writing = self._running[job].order, self._running[job].writing
+        if order.prompt or not in_a_loop(writing.text or writing.reasoning):
+            return
+        if self._engine.values()["stop_loops"] and not in_a_loop(order.opening.text or order.opening.reasoning):
+            writing.caveat = self.tr("The model fell into a loop. Retry, or raise the repeat penalty in the settings.")
+            self._cancel(job)
 
     def _fail(self, job: int, error: Exception) -> None:
         too_large = self._running[job].order.too_large

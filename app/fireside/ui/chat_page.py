@@ -148,7 +148,10 @@ class ChatPage(QWidget):
             self.notices.tell("model", engine.error, *remedies, problem=True)
         elif engine.model and (engine.model.template.problem or engine.model.template.origin in ("guessed", "none")):
             template = engine.model.template
-            said = self.tr("Chat template in use: {}.").format(dialogs.template_origin(engine).lower())
+            said = {
+                "none": self.tr("This model has no chat template, so it continues your text and may not answer it."),
+                "guessed": self.tr("The chat template was guessed from the model's vocabulary."),
+            }.get(template.origin)
             edit = (self.tr("Edit the template"), lambda: dialogs.edit_template(self, engine))
             self.notices.tell(
                 "model", " ".join(filter(None, (template.problem, said))), edit, problem=bool(template.problem)

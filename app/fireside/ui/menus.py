@@ -70,6 +70,12 @@ class Menus(QObject):
             item.setCheckable(True)
             self._states.append((item.setChecked, checked))
 
+    def _add_switch(self, menu: QMenu, text: str, key: str) -> None:
+        values = self._window.engine.values
+        self._add(
+            menu, text, lambda: self._window.engine.set(**{key: not values()[key]}), checked=lambda: values()[key]
+        )
+
     def _saved(self) -> bool:
         return bool(self._window.chats.chat.id)
 
@@ -96,6 +102,7 @@ class Menus(QObject):
         add(self.tr("&Find in this chat"), window.find_in_chat, "Ctrl+F", enabled=self._saved)
         menu.addSeparator()
         add(self.tr("S&top") + "\tEsc", chats.stop, enabled=lambda: chats.busy or chats.engine.state == "loading")
+        self._add_switch(menu, self.tr("Stop replies that &loop"), "stop_loops")
         add(self.tr("&Retry the last reply"), window.retry, "Ctrl+R", enabled=lambda: self._saved() and not chats.busy)
         add(self.tr("&Edit the last question"), self._edit, "Ctrl+E", enabled=lambda: self._saved() and not chats.busy)
         add(self.tr("&Copy the last reply"), self._copy_reply, "Ctrl+Shift+C", enabled=self._saved)
@@ -162,12 +169,8 @@ class Menus(QObject):
         add(self.tr("S&maller text"), lambda: self._zoom(-1), "Ctrl+-")
         add(self.tr("&Normal text size"), lambda: engine.set(text_size=SETTINGS["text_size"].default), "Ctrl+0")
         menu.addSeparator()
-        for key, name in (
-            ("show_doubt", self.tr("Tint &unsure words")),
-            ("show_special", self.tr("Show s&pecial tokens")),
-        ):
-            flip = functools.partial(lambda each: engine.set(**{each: not engine.values()[each]}), key)
-            add(name, flip, checked=functools.partial(lambda each: engine.values()[each], key))
+        self._add_switch(menu, self.tr("Tint &unsure words"), "show_doubt")
+        self._add_switch(menu, self.tr("Show s&pecial tokens"), "show_special")
 
     def _zoom(self, step: int) -> None:
         engine, setting = self._window.engine, SETTINGS["text_size"]

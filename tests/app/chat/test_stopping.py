@@ -7,9 +7,11 @@ import sys
 import threading
 
 import pytest
+from PySide6.QtWidgets import QLabel
 
 from fireside.core import worker
 from fireside.core.store import Store
+from fireside.core.writing import in_a_loop
 from fireside.services.instance import Instance
 from fireside_engine import Failure, Reply, Request, Sampling
 
@@ -145,3 +147,28 @@ def test_reading_ahead_ends_with_the_text_that_it_was_for(user, endless, how):
         user.composer.editor.clear()
     user.wait(lambda: job in endings)
     assert endings[job].finish == "cancelled"
+
+
+def test_a_reply_in_a_loop_is_stopped_and_can_be_replayed_and_continued(user, endless):
+    looped = user.open(endless, max_tokens=None, stop_loops=True).ask("Go")
+    assert looped.state == "cancelled"
+    assert any("fell into a loop" in label.text() for label in user.views()[-1].findChildren(QLabel))
+    user.chats.replay(looped, [])
+    assert "identical" in user.notice("news")
+    user.engine.set(max_tokens=3000)
+    user.click("Continue")
+    assert (user.reply().state, user.reply().error) == ("length", "")
+    user.choose("Stop replies that loop")
+    user.click("Retry")
+    assert (user.reply().state, user.reply().error) == ("length", "")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_only_a_long_exact_repetition_is_a_loop(seed):
+    chance = random.Random(seed)
+    start, passage = ("".join(chance.choices("abc \n", k=k)) for k in (3000, chance.choice([1, 7, 90, 700, 2000])))
+    rounds = max(6, -(-2000 // len(passage)))
+    assert in_a_loop(start + passage * rounds + passage[: chance.randrange(len(passage))])
+    assert not in_a_loop(f"{start}|{passage * (rounds - 1)}")
+    assert not in_a_loop("".join(f"{number}. {passage}" for number in range(1000)))
+    assert not any(in_a_loop(start[:end]) for end in range(0, 3000, 50))
