@@ -6,7 +6,7 @@ from fireside.core import worker
 from fireside.core.chats import Attachment, Message
 from fireside.services.chats import ChatService
 from fireside.services.replies import Order, conversation, readable
-from fireside.services.timing import timer
+from fireside.services.timing import start_unless_running, timer
 from fireside_engine import Failure, Reply, Request
 
 MEASURE_DELAY_MS = 120
@@ -34,11 +34,14 @@ class MeterService(QObject):
         for signal in (chats.opened, self._engine.changed):
             signal.connect(self._forget)
         for signal in (chats.pathChanged, chats.draftEdited, chats.draftReplaced, self._engine.settingsChanged):
-            signal.connect(self._measurer.start)
+            signal.connect(self._measure_soon)
         chats.leaving.connect(self._stop_work)
         chats.replies.busyChanged.connect(self._busy_changed)
         self.readAhead.connect(self._reader.start)  # more may have been typed meanwhile
         self._engine.reported.connect(self._handle)
+
+    def _measure_soon(self) -> None:
+        start_unless_running(self._measurer)  # waiting for a pause would leave a steady typist's draft unread
 
     def _stop_work(self) -> None:
         self._stop_reading()
@@ -89,7 +92,7 @@ class MeterService(QObject):
                 wanted = report.fit.prompt if report.fit else []
                 if self._reading_job and len(self._read) - self._shared(wanted) >= WORTH_READING:
                     self._stop_reading()  # that text is no longer in the draft
-                self._reader.start()
+                start_unless_running(self._reader)
                 self._answered()
             elif isinstance(report, Failure) and report.request_id == self._job:
                 self.measured, self.problem = None, worker.describe(report.error)

@@ -2,7 +2,7 @@
 
 import shutil
 
-from PySide6.QtCore import Qt
+from PySide6.QtCore import Qt, QTimer
 from PySide6.QtGui import QTextCursor
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QApplication
@@ -129,8 +129,11 @@ def test_rivals_read_the_prompt_once_and_one_is_kept(user, model):
 
 def test_the_draft_is_read_while_it_is_typed(user, model):
     meter = user.open(model).window.meter
-    with user.qtbot.waitSignal(meter.readAhead, timeout=120_000):
+    typist = QTimer(meter, interval=40, timeout=lambda: user.write("y"))  # who never pauses
+    with user.qtbot.waitSignal(meter.readAhead, timeout=30_000):
         user.write("x" * 600)
+        typist.start()
+    typist.stop()
     assert user.ask("?").record.cached_tokens > 550
 
 
