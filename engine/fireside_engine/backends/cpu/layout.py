@@ -20,7 +20,7 @@ from fireside_engine.files.quantisations import QUANTISATIONS, Quantisation
 
 PANEL = 16  # rows
 WORD = 4 * PANEL  # bytes
-TILE = 4  # tokens that share each load of weights
+TILE = 8  # the most tokens that share each load of weights
 GROUP = 128  # tokens that meet a panel in one go: enough to hide its unpacking, few enough to stay in the cache
 
 

@@ -24,6 +24,7 @@ from fireside_engine.backends.cpu.simd import (
     minimum,
     pin,
     select,
+    target,
     to_half,
     variable,
     when,
@@ -107,21 +108,23 @@ def _mix(
     Up to four queries go together, with as many columns as leave their sums in registers.
     """
     share = -(-len(targets) // -(-len(targets) // 4))
-    lanes = {1: 64, 2: 32, 3: 32, 4: 16}[share]
+    wide = target().register == 512
+    lanes = {1: 128, 2: 128, 3: 64, 4: 64}[share] if wide else {1: 64, 2: 32, 3: 32, 4: 16}[share]
     for first in range(0, len(targets), share):
         queries = range(first, min(first + share, len(targets)))
         for begin, end, size in ((0, width - width % lanes, lanes), (width - width % lanes, width, width % lanes)):
+            step = 16 if wide and size % 16 == 0 else 8
             for column in loop(end, size, start=begin) if end > begin else ():
-                cells = {(query, at): targets[query] + column + at for query in queries for at in range(0, size, 8)}
+                cells = {(query, at): targets[query] + column + at for query in queries for at in range(0, size, step)}
                 totals = {
-                    key: variable(constant(f32, 0.0, 8) if fresh else cell.load(8)) for key, cell in cells.items()
+                    key: variable(constant(f32, 0.0, step) if fresh else cell.load(step)) for key, cell in cells.items()
                 }
                 for index in loop(stop, start=start):
                     for line in range(0, size if first == 0 else 0, 32):  # the next page, at an even pace
                         (ahead + column * (stop if fresh else PAGE) + index * size + line).prefetch()
-                    numbers = {query: pin(factors[query][index].splat(8)) for query in queries}
-                    for at in range(0, size, 8):
-                        row = from_half((rows + index * width + column + at).load(8))
+                    numbers = {query: pin(factors[query][index].splat(step)) for query in queries}
+                    for at in range(0, size, step):
+                        row = from_half((rows + index * width + column + at).load(step))
                         for query in queries:
                             totals[query, at].store(pin(fma(row, numbers[query], totals[query, at].load())))
                 for key, cell in cells.items():

@@ -200,10 +200,15 @@ def _accumulate(form: Record, vectors: _Vectors, records: Pointer, sums: Pointer
         (sums + PANEL * token).store(total)
 
 
+def _tile() -> int:
+    """Tokens whose sums fill eight registers, which keeps two multipliers with a latency of four busy."""
+    return TILE if target().register == 512 else TILE // 2
+
+
 def _tiles(layout: Layout, block: Stripes, records: Pointer, tokens: Value, sums: Pointer, scratch: Pointer) -> None:
     """A block is unpacked once for all tiles: a short one on its way into the first, a long one before it."""
     form, slots = layout.record(target().dot), scratch + UNPACK_SCRATCH
-    short, shapes = form.columns <= TURN, list[Value]()
+    short, shapes, tile = form.columns <= TURN, list[Value](), _tile()
 
     def park(vector: Value) -> Value:
         (slots + WORD * len(shapes)).store(vector)
@@ -218,13 +223,13 @@ def _tiles(layout: Layout, block: Stripes, records: Pointer, tokens: Value, sums
 
     stream = map(park, _unpack(layout, block, scratch, prefetch=short))
     if short:
-        _accumulate(form, _Vectors(stream), records, sums, TILE)
+        _accumulate(form, _Vectors(stream), records, sums, tile)
     else:
         list(stream)
-    for token in loop(tokens, TILE, start=TILE * short):
+    for token in loop(tokens, tile, start=tile * short):
         fence()
         parked = _Parked(slots, shapes, partial(prefetch, token))
-        _accumulate(form, parked, records + token * form.bytes, sums + token * PANEL, TILE)
+        _accumulate(form, parked, records + token * form.bytes, sums + token * PANEL, tile)
 
 
 @kernel
@@ -247,7 +252,7 @@ def product(
         for block in loop(blocks):
             yield panel + block * layout.block_bytes, records + block * stride * form.bytes
 
-    for token in loop(tokens + (TILE - 1)):
+    for token in loop(tokens + (_tile() - 1)):
         (sums + token * PANEL).store(pin(constant(f32, 0.0, PANEL)))  # pinned, or it becomes a call of memset
     for few in (1, 2):  # memory sets the pace: unpack straight into the multiplications
         with when(tokens.equals(few)):
