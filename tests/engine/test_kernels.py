@@ -18,7 +18,7 @@ from fireside_engine.files.shards import ModelFiles
 from fireside_engine.runtime.shortlists import whole_row
 from tiny import random_blocks, write_model
 
-ROWS, COLUMNS, TOKENS = 37, 512, 11
+ROWS, COLUMNS, TOKENS = 37, 512, 19
 
 
 def run(files, graph, tokens):
@@ -51,8 +51,8 @@ def check_type(tmp_path, kind):
     product = ops.Projection(matrix)(ops.Embed(COLUMNS, ops.Weight("x", "F32", 1, TOKENS, COLUMNS, 0, TOKENS, TOKENS)))
     together = run(files, product, list(range(TOKENS)))
     assert error(together, x.astype(float) @ weights.T) < 5e-5
-    for tokens in ([3], [3, 4], [3, 4, 5]):
-        assert np.array_equal(run(files, product, tokens), together[tokens])
+    for count in (1, 2, 3, 5, 8, 9):
+        assert np.array_equal(run(files, product, list(range(3, 3 + count))), together[3 : 3 + count])
 
 
 @pytest.mark.parametrize("kind", SUPPORTED_TYPES)
@@ -74,6 +74,13 @@ def test_packed_weights_keep_about_their_size_in_the_file(kind):
     ],
 )
 def test_each_forms_arithmetic_is_right_in_portable_code(tmp_path, monkeypatch, form, kind):
+    monkeypatch.setenv("FIRESIDE_CPU", form)
+    check_type(tmp_path, kind)
+
+
+@pytest.mark.parametrize("kind", ["F16", "Q4_0", "Q8_0", "Q4_K", "Q6_K"])
+@pytest.mark.parametrize("form", [form.name for form in target.candidates()[1:-1]])
+def test_the_forms_that_this_processor_passes_over_are_right_too(tmp_path, monkeypatch, form, kind):
     monkeypatch.setenv("FIRESIDE_CPU", form)
     check_type(tmp_path, kind)
 

@@ -26,6 +26,11 @@ class Target:
         return self.triple.startswith("x86_64")
 
     @property
+    def wide(self) -> bool:
+        """Whether there are 32 registers, each as wide as a panel."""
+        return self.register == 512
+
+    @property
     def portable(self) -> "Target":
         """The same arithmetic and layouts in portable code."""
         return Target(f"portable-{self.name}", self.dot, triple=self.triple)

@@ -108,8 +108,8 @@ def _mix(
     Up to four queries go together, with as many columns as leave their sums in registers.
     """
     share = -(-len(targets) // -(-len(targets) // 4))
-    wide = target().register == 512
-    lanes = {1: 128, 2: 128, 3: 64, 4: 64}[share] if wide else {1: 64, 2: 32, 3: 32, 4: 16}[share]
+    wide = target().wide
+    lanes = ({1: 128, 2: 128, 3: 64, 4: 64} if wide else {1: 64, 2: 32, 3: 32, 4: 16})[share]
     for first in range(0, len(targets), share):
         queries = range(first, min(first + share, len(targets)))
         for begin, end, size in ((0, width - width % lanes, lanes), (width - width % lanes, width, width % lanes)):

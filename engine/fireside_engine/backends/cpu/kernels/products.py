@@ -32,7 +32,6 @@ from fireside_engine.backends.cpu.simd import (
 )
 
 WIDE_LIMIT = 16 * 127.0  # of int16 activations: 32 products with weights in the high byte of an int16 fit int32
-AHEAD = 1024  # bytes of each stripe between a prefetch and its use
 TURN = 64  # columns in each turn of a loop over a long block
 _SUMS_BYTES = (GROUP + TILE) * WORD
 SCRATCH = 2 * _SUMS_BYTES + UNPACK_SCRATCH + 160 * WORD  # sums of gate and up, then a block being unpacked and parked
@@ -83,11 +82,16 @@ def _write_record(form: Record, record: Pointer, source: Pointer) -> None:
             (record + form.sums_at + 2 * (at // form.summed + index)).store(piece.fold().to(i16))
 
 
+def _ahead() -> int:
+    """Bytes of each stripe between a prefetch and its use: the best on Zen 5, and on Zen 3."""
+    return 4096 if target().wide else 1024
+
+
 def _prefetch(layout: Layout, block: Stripes, column: int, step: int) -> None:
     """The share of these columns in what comes later: each line once, at an even pace."""
     lines = -(-layout.block_bytes // 128)
     for line in range(column * lines // layout.columns, (column + step) * lines // layout.columns):
-        (block + 2 * (AHEAD + 64 * line)).prefetch()
+        (block + 2 * (_ahead() + 64 * line)).prefetch()
 
 
 def _unpack(layout: Layout, address: Stripes, scratch: Pointer, prefetch: bool = True) -> Iterator[Value]:
@@ -202,7 +206,7 @@ def _accumulate(form: Record, vectors: _Vectors, records: Pointer, sums: Pointer
 
 def _tile() -> int:
     """Tokens whose sums fill eight registers, which keeps two multipliers with a latency of four busy."""
-    return TILE if target().register == 512 else TILE // 2
+    return TILE if target().wide else TILE // 2
 
 
 def _tiles(layout: Layout, block: Stripes, records: Pointer, tokens: Value, sums: Pointer, scratch: Pointer) -> None:
@@ -219,8 +223,13 @@ def _tiles(layout: Layout, block: Stripes, records: Pointer, tokens: Value, sums
         with when(token.equals(0)):
             share = layout.block_bytes * TURN // form.columns
             for line in range(-(-share // 128)):
-                (block + turn * share + 2 * (AHEAD + 64 * line)).prefetch()
+                (block + turn * share + 2 * (_ahead() + 64 * line)).prefetch()
 
+    if short and form.size == 1 and target().wide:  # the registers hold the block as well as the sums
+        held = [pin(vector) for vector in _unpack(layout, block, scratch)]
+        for token in loop(tokens, tile):
+            _accumulate(form, _Vectors(iter(held)), records + token * form.bytes, sums + token * PANEL, tile)
+        return
     stream = map(park, _unpack(layout, block, scratch, prefetch=short))
     if short:
         _accumulate(form, _Vectors(stream), records, sums, tile)
@@ -254,11 +263,12 @@ def product(
 
     for token in loop(tokens + (_tile() - 1)):
         (sums + token * PANEL).store(pin(constant(f32, 0.0, PANEL)))  # pinned, or it becomes a call of memset
-    for few in (1, 2):  # memory sets the pace: unpack straight into the multiplications
-        with when(tokens.equals(few)):
+    fews = (1, 2, 4, 8) if target().wide else (1, 2)
+    for few in fews:  # memory sets the pace: unpack straight into the multiplications
+        with when((tokens > few // 2) & (tokens <= few)):
             for block, first in each_block():
                 _accumulate(form, _Vectors(_unpack(layout, block, scratch)), first, sums, few)
-    with when(tokens > 2):
+    with when(tokens > fews[-1]):
         for block, first in each_block():
             _tiles(layout, block, first, tokens, sums, scratch)
 
