@@ -1,5 +1,6 @@
 """Requests: resuming, stopping, failing and speculating."""
 
+import itertools
 import subprocess
 import sys
 import threading
@@ -116,6 +117,14 @@ def test_a_short_request_shares_the_time_with_a_long_prompt_where_that_is_slow(p
         assert list(replies) == ([short, long] if slow else [long, short])
         assert replies[short] == cold(engine, prompts[1], 300, GREEDY).tokens
         assert replies[long] == cold(engine, prompts[0], 5, GREEDY).tokens
+
+
+def test_a_long_prompt_does_not_stand_back_for_the_time_that_an_earlier_one_took(path, monkeypatch):
+    monkeypatch.setattr(scheduler, "monotonic", itertools.count().__next__)
+    with Engine(write_model(path, context=2048), batch_size=2048) as engine:
+        engine.complete([request(random_tokens(1500), 1)])
+        both = {engine.submit(request(random_tokens(size, seed=size), 1)) for size in (9, 1500)}
+        assert {event.request_id for event in engine.step() if isinstance(event, Reply)} == both
 
 
 def test_old_prefixes_make_room_and_requests_wait_for_memory(path):

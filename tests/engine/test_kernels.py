@@ -86,6 +86,7 @@ def test_the_forms_that_this_processor_passes_over_are_right_too(tmp_path, monke
 
 
 def test_a_form_that_the_processor_lacks_is_passed_over(monkeypatch):
+    monkeypatch.delenv("FIRESIDE_CPU", raising=False)
     *usable, _ = target.candidates()
     absent = [form for form in target.FAST_FORMS if form not in usable][:1]
     monkeypatch.setattr(library, "candidates", lambda: [*absent, *usable, target.PORTABLE])

@@ -138,6 +138,8 @@ class Scheduler:
 
     def _step(self) -> None:
         self._drop_cancelled()
+        if all(sequence.unread <= LONG_PROMPT for sequence in self.running):
+            self._owed = 0.0  # a later prompt does not pay for this one
         self._admit()
         batch = self._gather()
         if not batch:
