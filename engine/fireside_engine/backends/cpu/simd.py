@@ -380,6 +380,21 @@ def look_up(entries: Sequence[int], codes: Value) -> Value:
     return found.view(codes.element)
 
 
+def look_up_shorts(entries: Pointer, count: int, indices: Value) -> Value:
+    """Replace each of 32 int16, modulo `count`, by its entry. Only wide registers make this quick."""
+    entries = entries.view(i16)
+    if not target().wide:
+        return from_lanes([entries[(indices.lane(lane) & count - 1).to(i64)] for lane in range(indices.lanes)])
+    names = {512: "x86.avx512.vpermi2var.hi.512"}
+
+    def among(first: int, size: int) -> Value:
+        if size == 64:
+            return _instruction(names, i16, (entries + first).load(32), indices, (entries + first + 32).load(32))
+        return select((indices & size // 2).equals(0), among(first, size // 2), among(first + size // 2, size // 2))
+
+    return among(0, count)
+
+
 def _has_float_extensions() -> bool:
     """Fused multiply-add and float16 are missing only on old x86."""
     return bool(target().register) or not target().x86

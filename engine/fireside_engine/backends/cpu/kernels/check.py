@@ -2,12 +2,12 @@
 
 from fireside_engine.backends.cpu import simd
 from fireside_engine.backends.cpu.kernels import Bytes, Integers, Work, kernel
-from fireside_engine.backends.cpu.simd import Value, f32, i8, i16, i32, i64
+from fireside_engine.backends.cpu.simd import Pointer, Value, f32, i8, i16, i32, i64
 
 SAMPLE_BYTES = 192
 
 
-def _results(weights: Value, signed: Value, total: Value) -> list[Value]:
+def _results(weights: Value, signed: Value, total: Value, entries: Pointer) -> list[Value]:
     """Of each instruction that has a form of its own, at each width that kernels use."""
     if simd.target().dot == "pairs":
         weights &= 127
@@ -17,6 +17,7 @@ def _results(weights: Value, signed: Value, total: Value) -> list[Value]:
         simd.dot_bytes(weights.split(32)[0], signed.split(32)[1]),
         simd.dot_shorts(weights, signed, total.view(i32)),
         simd.look_up(range(-120, 120, 15), signed & 15),
+        simd.look_up_shorts(entries, 128, signed.view(i16)),
         simd.from_half(finite),
         simd.to_half(simd.pin(total.view(i32).to(f32) * 2.0**-14)),
     ]
@@ -26,8 +27,8 @@ def _results(weights: Value, signed: Value, total: Value) -> list[Value]:
 def compare(work: Work, samples: Bytes, differences: Integers) -> None:
     """Count the bytes that differ for one sample of random ones."""
     inputs = [(samples + work.item * SAMPLE_BYTES + at).load(64) for at in range(0, SAMPLE_BYTES, 64)]
-    fast = _results(*inputs)
+    fast = _results(*inputs, samples)
     with simd.staging(simd.target().portable):
-        portable = _results(*inputs)
+        portable = _results(*inputs, samples)
     for one, other in zip(fast, portable, strict=True):
         differences[0] += one.view(i8).differs(other.view(i8)).to(i8, signed=False).fold().to(i64)

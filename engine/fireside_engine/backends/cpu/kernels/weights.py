@@ -4,6 +4,9 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from operator import or_
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fireside_engine.backends.cpu.kernels import Bytes, Integers, Rows, Stripes, Work, kernel
 from fireside_engine.backends.cpu.kernels.batch import ROW, TOKEN
 from fireside_engine.backends.cpu.layout import PANEL, WORD, Field, FloatLayout, QuantisedLayout, layout_of, pieces
@@ -20,6 +23,7 @@ from fireside_engine.backends.cpu.simd import (
     i32,
     i64,
     look_up,
+    look_up_shorts,
     loop,
     select,
     table,
@@ -154,16 +158,48 @@ class PackedBlock:
         return (look_up(entries, code) if entries else code for code in codes)
 
     def _grid_codes(self) -> Iterator[Value]:
-        """Each row needs its own entry of the grid, so the row numbers go through memory to scalar loads."""
+        """Each row needs its own entry of the grid. It is a word; of eight columns, two share each byte."""
         layout, grid = self.layout, self.kind.grid().astype(int)
-        grid = grid[:, :4] | grid[:, 4:] << 4 if layout.entry_columns == 8 else grid
+        paired = layout.entry_columns == 8
+        grid = grid[:, :4] | grid[:, 4:] << 2 if paired else grid
+        words = self._permuted(grid) if target().wide else self._gathered(grid)
+        fours = (bits(word, start, 2) for word in words for start in (0, 2)) if paired else words
+        for index, four in enumerate(fours):
+            yield four | self._four(layout.codes, index, to=3)
+
+    def _store_entry_numbers(self) -> None:
+        """As int16. Each word of the field makes two: one of its lanes' bytes 0 and 2, and one of bytes 1 and 3."""
+        layout = self.layout
+        for index in range(layout.entries.count // 4):
+            low = self._four(layout.entries, index).view(i16)
+            high = self._four(layout.high_entries, index).view(i16) if layout.high_entries.bits else low & 0
+            (self.scratch + 2 * index * WORD).store(low & 255 | high << 8)
+            (self.scratch + (2 * index + 1) * WORD).store(low >> 8 & 255 | high & -256)
+        fence()
+
+    def _permuted(self, grid: NDArray[np.int64]) -> Iterator[Value]:
+        """An entry's four nibbles make an int16, so that the grid, or half of the largest, fits into registers."""
+        shorts = (grid << [0, 8, 4, 12]).sum(axis=1).astype(np.uint16)
+        entries = table(shorts.view(np.int32).tolist(), f"grid_{self.layout.name}").view(i16)
+        count, share, found = self.layout.entries.count, min(len(grid), 512), self.scratch + UNPACK_SCRATCH // 2
+        self._store_entry_numbers()
+        for first in range(0, len(grid), share):
+            for at in loop(count // 2 * WORD, WORD):
+                numbers = _word(self.scratch + at).view(i16)
+                both = look_up_shorts(entries + first, share, numbers)
+                (found + at).store(select(numbers < first, _word(found + at).view(i16), both) if first else both)
+        fence()
+        for entry in range(count):
+            both = _word(found + (entry // 4 * 2 + entry % 2) * WORD).view(i16)
+            twice = both.pick(lane & -2 | entry // 2 % 2 for lane in range(2 * PANEL))
+            yield bits((twice >> constant(i16, [0, 4] * PANEL)).view(i32), 0, 4)
+
+    def _gathered(self, grid: NDArray[np.int64]) -> Iterator[Value]:
+        """The rows' numbers go through memory to scalar loads."""
+        layout = self.layout
         entries = table((grid << [0, 8, 16, 24]).sum(axis=1).tolist(), f"grid_{layout.name}")
         if layout.high_entries.bits:
-            for index in range(layout.entries.count // 4):
-                low, high = (self._four(field, index).view(i16) for field in (layout.entries, layout.high_entries))
-                (self.scratch + 2 * index * WORD).store(low & 255 | high << 8)  # of bytes 0 and 2
-                (self.scratch + (2 * index + 1) * WORD).store(low >> 8 & 255 | high & -256)  # of bytes 1 and 3
-            fence()
+            self._store_entry_numbers()
 
         def number(four: Value, byte: int, row: int) -> Value:
             if layout.high_entries.bits:
@@ -176,11 +212,7 @@ class PackedBlock:
                 rows = [entries[number(four, byte, row).to(i64, signed=False)] for row in range(PANEL)]
                 (gathered + (four * 4 + byte) * WORD).store(from_lanes(rows))
         fence()
-        for entry in range(layout.entries.count):
-            found = _word(gathered + entry * WORD)
-            halves = [found, found >> 4] if layout.entry_columns == 8 else [found]
-            for index, half in enumerate(halves, entry * len(halves)):
-                yield (bits(half, 0, 3) if len(halves) > 1 else half) | self._four(layout.codes, index, to=3)
+        return (_word(gathered + entry * WORD) for entry in range(layout.entries.count))
 
 
 def float_column(layout: FloatLayout, at: Stripes) -> Value:
