@@ -151,7 +151,7 @@ class ChatPage(QWidget):
             said = {
                 "none": self.tr("This model has no chat template, so it continues your text and may not answer it."),
                 "guessed": self.tr("The chat template was guessed from the model's vocabulary."),
-            }.get(template.origin)
+            }.get(template.origin, "")
             edit = (self.tr("Edit the template"), lambda: dialogs.edit_template(self, engine))
             self.notices.tell(
                 "model", " ".join(filter(None, (template.problem, said))), edit, problem=bool(template.problem)

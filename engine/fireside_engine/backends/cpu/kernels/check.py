@@ -7,7 +7,7 @@ from fireside_engine.backends.cpu.simd import Pointer, Value, f32, i8, i16, i32,
 SAMPLE_BYTES = 192
 
 
-def _results(weights: Value, signed: Value, total: Value, entries: Pointer) -> list[Value]:
+def _results(entries: Pointer, weights: Value, signed: Value, total: Value) -> list[Value]:
     """Of each instruction that has a form of its own, at each width that kernels use."""
     if simd.target().dot == "pairs":
         weights &= 127
@@ -27,8 +27,8 @@ def _results(weights: Value, signed: Value, total: Value, entries: Pointer) -> l
 def compare(work: Work, samples: Bytes, differences: Integers) -> None:
     """Count the bytes that differ for one sample of random ones."""
     inputs = [(samples + work.item * SAMPLE_BYTES + at).load(64) for at in range(0, SAMPLE_BYTES, 64)]
-    fast = _results(*inputs, samples)
+    fast = _results(samples, *inputs)
     with simd.staging(simd.target().portable):
-        portable = _results(*inputs, samples)
+        portable = _results(samples, *inputs)
     for one, other in zip(fast, portable, strict=True):
         differences[0] += one.view(i8).differs(other.view(i8)).to(i8, signed=False).fold().to(i64)
