@@ -217,17 +217,17 @@ class ReplyService(QObject):
                 self._fail(job, report.error)
         for job in touched & self._running.keys():
             start_unless_running(self._saver)
-            self._stop_if_looping(job)
             self.changed.emit(self._running[job].writing.message())
+            self._stop_if_looping(job)
 
     def _stop_if_looping(self, job: int) -> None:
         """Left alone, it would fill the context and push the chat out. A replay goes on, as does a continued loop."""
         order, writing = self._running[job].order, self._running[job].writing
-        if order.prompt or not in_a_loop(writing.text or writing.reasoning):
-            return
-        if self._engine.values()["stop_loops"] and not in_a_loop(order.opening.text or order.opening.reasoning):
+        parts = (writing.text, order.opening.text), (writing.reasoning, order.opening.reasoning)
+        looping = any(in_a_loop(now) and not in_a_loop(given) for now, given in parts)
+        if looping and not order.prompt and self._engine.values()["stop_loops"]:
             writing.caveat = self.tr("The model fell into a loop. Retry, or raise the repeat penalty in the settings.")
-            self._cancel(job)
+            self.stop([writing.id])
 
     def _fail(self, job: int, error: Exception) -> None:
         too_large = self._running[job].order.too_large

@@ -279,3 +279,14 @@ def test_a_damaged_list_is_set_aside_and_a_newer_one_is_untouched(fireside_home)
     with pytest.raises(RemoteError, match="newer"):
         Endpoints().replace("http://a/v1", [])
     assert json.loads(path.read_text()) == {"format": 2}
+
+
+@pytest.mark.parametrize("again", ["Round and round. ", {"reasoning_content": "Round and round. "}])
+def test_a_remote_reply_in_a_loop_is_stopped(user, endpoint, connect, again):
+    server = endpoint()
+    server.script = ["\n", *[again] * 200, "hang"]
+    user.launch()
+    connect(server.address)
+    reply = user.ask("Hi")
+    assert reply.state == "cancelled"
+    assert "fell into a loop" in reply.error
